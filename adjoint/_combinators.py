@@ -1,0 +1,188 @@
+"""Segments made of segments: in sequence, in a loop, and behind a checkpoint."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ._segment import Segment, Wanted
+from ._trees import PyTree, add_cotangents, fill_zeros
+
+
+def _output_like(segment: Segment, state_like: Callable[[], PyTree]) -> PyTree:
+    return eqx.filter_eval_shape(lambda s, y: s.run(y)[0], segment, state_like())
+
+
+class Chain(Segment):
+    """Segments one after another. It observes a tuple, with one entry for each."""
+
+    segments: tuple[Segment, ...]
+
+    def hoisted(self, state_like: Callable[[], PyTree]) -> Segment:
+        segments = []
+        for segment in self.segments:
+            segments.append(segment.hoisted(state_like))
+            state_like = functools.cache(functools.partial(_output_like, segments[-1], state_like))
+        return Chain(tuple(segments))
+
+    def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
+        observed = []
+        for segment in self.segments:
+            y, seen = segment.run(y)
+            observed.append(seen)
+        return y, tuple(observed)
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        observed, saved = [], []
+        for segment in self.segments:
+            y, seen, kept = segment.forward(y)
+            observed.append(seen)
+            saved.append(kept)
+        return y, tuple(observed), tuple(saved)
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        flags = wanted.parameters.segments
+        trained = [any(jax.tree.leaves(flag)) for flag in flags]
+        first = 0 if wanted.state else [*trained, True].index(True)
+        y, y_bar = y_out, y_out_bar
+        bars: list[Any] = [None] * len(flags)
+        for i in reversed(range(first, len(flags))):
+            seen_bar = None if observed_bar is None else observed_bar[i]
+            y, y_bar, bars[i] = self.segments[i].backward(
+                y, y_bar, seen_bar, saved[i], Wanted(flags[i], wanted.state or i > first)
+            )
+        return y, y_bar, Chain(tuple(bars))
+
+
+def _scan(body: Callable[..., Any], carry: PyTree, xs: PyTree, **options: Any) -> Any:
+    """`lax.scan`, with non-array leaves allowed anywhere. They pass through unchanged."""
+    carry_arrays, carry_rest = eqx.partition(carry, eqx.is_array)
+    xs_arrays, xs_rest = eqx.partition(xs, eqx.is_array)
+    ys_rest = None
+
+    def array_body(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+        nonlocal ys_rest
+        carry, y = body(eqx.combine(carry, carry_rest), eqx.combine(x, xs_rest))
+        y, ys_rest = eqx.partition(y, eqx.is_array)
+        return eqx.filter(carry, eqx.is_array), y
+
+    carry_arrays, ys = jax.lax.scan(array_body, carry_arrays, xs_arrays, **options)
+    return eqx.combine(carry_arrays, carry_rest), eqx.combine(ys, ys_rest)
+
+
+class Scan(Segment):
+    """One segment run `length` times, traced once. Observations are stacked.
+
+    `stacked` and `shared` are the two halves of that segment, as from `eqx.partition`. Arrays
+    of `stacked` lead with an axis of `length`; those of `shared` serve every round. Values
+    that a function of the segment captures are shared.
+    """
+
+    stacked: Any
+    shared: Any
+    length: int = eqx.field(static=True)
+
+    @classmethod
+    def over(cls, segment: Segment) -> "Scan":
+        """Scan over the leading axis of every array of `segment`."""
+        stacked, shared = eqx.partition(segment, eqx.is_array)
+        lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(stacked)}
+        if len(lengths) != 1 or lengths == {()}:
+            raise ValueError(
+                f"The arrays of a scanned segment lead with the axes {sorted(lengths)}. "
+                "Give them all one length."
+            )
+        return cls(stacked, shared, lengths.pop()[0])
+
+    def hoisted(self, state_like: Callable[[], PyTree]) -> Segment:
+        # Hoisting keeps the leaves that are parameters, so identity finds them again.
+        stacked_by_slice = {}
+
+        def one_round(leaf: jax.Array) -> jax.Array:
+            piece = jnp.zeros(leaf.shape[1:], leaf.dtype)
+            stacked_by_slice[id(piece)] = leaf
+            return piece
+
+        example = eqx.combine(jax.tree.map(one_round, self.stacked), self.shared)
+        pieces, shared = eqx.partition(
+            example.hoisted(state_like), lambda leaf: id(leaf) in stacked_by_slice
+        )
+        stacked = jax.tree.map(lambda piece: stacked_by_slice[id(piece)], pieces)
+        if len(jax.tree.leaves(stacked)) != len(stacked_by_slice):
+            raise ValueError(
+                "The function of a scanned segment holds stacked arrays. Pass them as its args."
+            )
+        return Scan(stacked, shared, self.length)
+
+    def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
+        def body(y: PyTree, piece: Segment) -> tuple[PyTree, PyTree]:
+            return eqx.combine(piece, self.shared).run(y)
+
+        return _scan(body, y, self.stacked, length=self.length)
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        def body(y: PyTree, piece: Segment) -> tuple[PyTree, PyTree]:
+            y, seen, kept = eqx.combine(piece, self.shared).forward(y)
+            return y, (seen, kept)
+
+        y, (observed, saved) = _scan(body, y, self.stacked, length=self.length)
+        return y, observed, saved
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        flags = wanted.parameters
+        each_round = Wanted(eqx.combine(flags.stacked, flags.shared), True)
+        trained_stacked = eqx.filter(self.stacked, flags.stacked)
+        trained_shared = eqx.filter(self.shared, flags.shared)
+
+        def body(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+            y, y_bar, total = carry
+            piece, seen_bar, kept = x
+            segment = eqx.combine(piece, self.shared)
+            y, y_bar, bar = segment.backward(y, y_bar, seen_bar, kept, each_round)
+            bar = fill_zeros(segment, bar)
+            total = add_cotangents(total, total, _only(trained_shared, bar))
+            return (y, fill_zeros(y, y_bar), total), _only(trained_stacked, bar)
+
+        start = y_out, fill_zeros(y_out, y_out_bar), fill_zeros(trained_shared, None)
+        (y, y_bar, shared_bar), stacked_bar = _scan(
+            body, start, (self.stacked, observed_bar, saved), length=self.length, reverse=True
+        )
+        return y, y_bar, Scan(stacked_bar, shared_bar, self.length)
+
+
+def _only(part: PyTree, whole: PyTree) -> PyTree:
+    """The leaves of `whole` at the places where `part` has one."""
+    return jax.tree.map(
+        lambda kept, leaf: None if kept is None else leaf, part, whole, is_leaf=lambda x: x is None
+    )
+
+
+class Checkpoint(Segment):
+    """Keeps the input state in place of all that `segment` saves, and runs it again backward.
+
+    The state that goes on backward is the kept one, so no drift passes a checkpoint.
+    """
+
+    segment: Segment
+
+    def hoisted(self, state_like: Callable[[], PyTree]) -> Segment:
+        return Checkpoint(self.segment.hoisted(state_like))
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        return *self.segment.run(y), y
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        y_out, _, inner = self.segment.forward(saved)
+        _, y_bar, bar = self.segment.backward(
+            y_out, y_out_bar, observed_bar, inner, Wanted(wanted.parameters.segment, wanted.state)
+        )
+        return saved, y_bar, Checkpoint(bar)

@@ -1,0 +1,103 @@
+"""A contract case for each of the engine's own segments, on a state of mixed leaves."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from adjoint._combinators import Chain, Checkpoint, Scan
+from adjoint._steps import Observe, Reversible, Step
+
+from .contract import Case
+
+
+def mixed_state():
+    return {
+        "x": jnp.array([0.3, -0.2]),
+        "pair": (jnp.array([0.5 + 0.1j]), jnp.array(0.25, jnp.float32)),
+        "count": jnp.array(3),
+        "name": "state",
+    }
+
+
+def shear(y, a, sign=1):
+    z, s = y["pair"]
+    z = z * jnp.exp(sign * 1j * a * y["x"][0])
+    return {**y, "pair": (z, s), "count": y["count"] + sign}
+
+
+def unshear(y, a):
+    return shear(y, a, -1)
+
+
+def squash(y, a):
+    return {**y, "x": jnp.tanh(a * y["x"] * y["pair"][0].real[0] + y["pair"][1]) ** 2}
+
+
+def look(y, a):
+    return {"seen": a * jnp.sum(y["x"]) * y["pair"][0], "count": y["count"]}
+
+
+def step():
+    return Case(lambda a: Step(squash, a), lambda a, y: squash(y, a), jnp.array(0.7), mixed_state())
+
+
+def reversible():
+    return Case(
+        lambda a: Reversible(shear, a, inverse=unshear),
+        lambda a, y: shear(y, a),
+        jnp.array(0.7),
+        mixed_state(),
+    )
+
+
+def observe():
+    return Case(
+        lambda a: Observe(look, a), lambda a, y: (y, look(y, a)), jnp.array(0.7), mixed_state()
+    )
+
+
+def _round(own, captured):
+    return Chain(
+        (
+            Reversible(shear, own, inverse=unshear),
+            Observe(lambda y, _: look(y, captured)),
+            Step(lambda y, a: squash(y, a * captured), own + 1),
+        )
+    )
+
+
+def _plain_round(own, captured, y):
+    y = shear(y, own)
+    return squash(y, (own + 1) * captured), look(y, captured)
+
+
+def chain():
+    parameters = jnp.array(0.7), jnp.array(1.3)
+    return Case(lambda p: _round(*p), lambda p, y: _plain_round(*p, y), parameters, mixed_state())
+
+
+def checkpoint():
+    case = chain()
+    return Case(lambda p: Checkpoint(case.build(p)), case.reference, case.parameters, case.y0)
+
+
+def scan():
+    def reference(p, y):
+        seen = []
+        for own in p[0]:
+            y, observed = _plain_round(own, p[1], y)
+            seen.append(observed["seen"])
+        return y, jnp.stack(seen)
+
+    parameters = jnp.array([0.7, -0.4, 0.2]), jnp.array(1.3)
+    return Case(lambda p: Scan.over(_round(*p)), reference, parameters, mixed_state())
+
+
+def module():
+    mlp = eqx.nn.MLP(2, 2, 4, 1, activation=jnp.tanh, key=jax.random.key(0))
+    return Case(
+        lambda m: Step(lambda y, m: m(y), m), lambda m, y: m(y), mlp, jnp.array([0.3, -0.2])
+    )
+
+
+CASES = [step, reversible, observe, chain, checkpoint, scan, module]

@@ -1,0 +1,11 @@
+import pytest
+
+from . import cases
+from .contract import check_contract
+
+CASES = [*cases.CASES]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+def test_segment_keeps_the_contract(case):
+    check_contract(case())
