@@ -5,7 +5,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
+from ._program import Program
 from ._trees import PyTree
 
 
@@ -14,16 +16,19 @@ def _is_traced(leaf: Any) -> bool:
 
 
 class Hoisted(eqx.Module):
-    """A function traced once, for fixed argument shapes. Its leaves are all that it captured."""
+    """A function traced once, for fixed argument shapes. Its leaves are all that it captured.
+
+    Two traces of the same computation have the same tree structure, so they share a `jit` cache.
+    """
 
     captured: tuple[Any, ...]
-    jaxpr: Any = eqx.field(static=True)
+    program: Program = eqx.field(static=True)
     output_structure: Any = eqx.field(static=True)
     output_constants: tuple[Any, ...] = eqx.field(static=True)
 
     def __call__(self, *args: PyTree) -> PyTree:
         arrays = [leaf for leaf in jax.tree.leaves(args) if eqx.is_array(leaf)]
-        outputs = iter(jax.core.eval_jaxpr(self.jaxpr, self.captured, *arrays))
+        outputs = iter(jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *arrays))
         return self.output_structure.unflatten(
             [next(outputs) if constant is None else constant for constant in self.output_constants]
         )
@@ -43,4 +48,5 @@ def hoist(fn: Callable[..., PyTree], *args_like: PyTree) -> Hoisted:
         return [leaf for leaf in leaves if eqx.is_array(leaf)]
 
     closed = jax.make_jaxpr(flat_fn)(traced)
-    return Hoisted(tuple(closed.consts), closed.jaxpr, output["structure"], output["constants"])
+    captured = tuple(c if eqx.is_array(c) else jnp.asarray(c) for c in closed.consts)
+    return Hoisted(captured, Program(closed.jaxpr), output["structure"], output["constants"])

@@ -1,9 +1,11 @@
 import pytest
 
+from tests.solvers import cases as solver_cases
+
 from . import cases
 from .contract import check_contract
 
-CASES = [*cases.CASES]
+CASES = [*cases.CASES, *solver_cases.CASES]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)

@@ -1,0 +1,20 @@
+"""Ordinary differential equations, with gradients that are right or say why not."""
+
+from ._odeint import odeint
+from ._options import BackwardProbe, Event, Jumps, Options, SolverState
+from ._solution import Solution
+from ._solve import solve
+from ._status import SolveError, Status
+
+__all__ = [
+    "BackwardProbe",
+    "Event",
+    "Jumps",
+    "Options",
+    "Solution",
+    "SolveError",
+    "SolverState",
+    "Status",
+    "odeint",
+    "solve",
+]

@@ -1,0 +1,150 @@
+"""Crossing a jump or an event forward, and the log from which it is crossed backward."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adjoint._lanes import blank_rows, read, select, write, write_if
+
+from ._checks import all_finite
+from ._clock import Clock
+from ._events import Watch, begin_watch, renew_watch
+from ._problem import Instant, Problem
+from ._status import Status
+from ._stepping import Point
+
+
+class Scene(NamedTuple):
+    """Where a forward solve stands among its discontinuities."""
+
+    piece: jax.Array
+    fired: jax.Array
+    stopped: jax.Array
+    watch: Watch | None
+    before: tuple[jax.Array, jax.Array] | None
+    """The time and state just short of the latest crossing."""
+
+
+class Break(NamedTuple):
+    """A discontinuity, or the start. The smooth piece after it begins from `s`, `y_after`, `h`."""
+
+    s: jax.Array
+    h: jax.Array
+    y: jax.Array
+    y_after: jax.Array
+    piece: jax.Array
+    """The piece between jumps that it was reached in."""
+    is_event: jax.Array
+    which: jax.Array
+    before: tuple[jax.Array, jax.Array] | None
+
+
+class Breaks(NamedTuple):
+    rows: Break
+    total: jax.Array
+
+    @classmethod
+    def begin(cls, problem: Problem, point: Point, piece: jax.Array) -> "Breaks":
+        before = (point.s, point.y) if problem.has_events else None
+        start = Break(
+            point.s, point.h, point.y, point.y, piece, jnp.bool_(False), jnp.int32(0), before
+        )
+        times = problem.system.jump_times
+        capacity = 1 + (0 if times is None else len(times)) + problem.plan.max_events
+        return cls(write(blank_rows(capacity, start), 0, start), jnp.int32(1))
+
+    def events(self, count: int) -> Break:
+        """The first `count` events, with the start in place of those that did not happen."""
+        (rows,) = jnp.nonzero(self.rows.is_event, size=count)
+        return jax.tree.map(lambda x: x[rows], self.rows)
+
+
+def jump_instant(clock: Clock, entry: Break) -> Instant:
+    before, after = clock.window(entry.piece), clock.window(entry.piece + 1)
+    return Instant(entry.which, before.time(entry.s), entry.y, after.time(entry.s))
+
+
+def event_instant(clock: Clock, entry: Break) -> Instant:
+    assert entry.before is not None
+    window = clock.window(entry.piece)
+    return Instant(entry.which, window.time(entry.before[0]), entry.before[1], window.time(entry.s))
+
+
+def _conditions_and_slopes(
+    problem: Problem, clock: Clock, s: jax.Array, y: jax.Array, slope: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return jax.jvp(problem.system.conditions, (clock.whole.time(s), y), (clock.whole.sign, slope))
+
+
+def first_scene(
+    problem: Problem, clock: Clock, point: Point, piece: jax.Array, slope: jax.Array
+) -> Scene:
+    scene = Scene(piece, jnp.int32(0), jnp.bool_(False), None, None)
+    if not problem.has_events:
+        return scene
+    values, slopes = _conditions_and_slopes(problem, clock, point.s, point.y, slope)
+    watch = begin_watch(values, slopes, clock.whole.time(point.s), clock.span)
+    return scene._replace(watch=watch, before=(point.s, point.y))
+
+
+def _event_due(scene: Scene) -> jax.Array:
+    return jnp.bool_(False) if scene.watch is None else jnp.any(scene.watch.pending)
+
+
+def due_break(clock: Clock, point: Point, scene: Scene) -> jax.Array:
+    if clock.jumps is None:
+        return _event_due(scene) & ~scene.stopped
+    return (_event_due(scene) | (clock.next_jump(scene.piece) <= point.s)) & ~scene.stopped
+
+
+def cross_break(
+    problem: Problem, clock: Clock, point: Point, scene: Scene, breaks: Breaks
+) -> tuple[Point, Scene, Breaks]:
+    """Cross one discontinuity, if one is due. Events come before jumps, each in the order given."""
+    is_event = _event_due(scene)
+    due = due_break(clock, point, scene) & (point.tally.status == 0)
+    over = due & is_event & (scene.fired >= problem.plan.max_events)
+    due &= ~over
+    entry = _updated(problem, clock, point, scene, is_event)
+    y = entry.y_after
+
+    after = scene._replace(piece=scene.piece + ~is_event, fired=scene.fired + is_event)
+    rate = clock.window(after.piece).rate(problem.system.field)
+    slope = rate(point.s, y)
+    if scene.watch is not None:
+        values, slopes = jax.vmap(
+            lambda y: _conditions_and_slopes(problem, clock, point.s, y, slope)
+        )(jnp.stack([point.y, y]))
+        fresh = begin_watch(values[1], slopes[1], clock.whole.time(point.s), clock.span)
+        fired = is_event & (jnp.arange(len(fresh.side)) == entry.which)
+        after = after._replace(
+            stopped=jnp.any(fired & jnp.array(problem.system.stops)),
+            watch=renew_watch(scene.watch, fresh, values[0], values[1], slopes[1], fired),
+            before=(point.s, y),
+        )
+
+    tally = point.tally.failing(
+        (over, Status.MAX_EVENTS), (due & ~all_finite(y), Status.UPDATE_NOT_FINITE)
+    )
+    memory = problem.forward.method.start(rate, point.s, y, slope)
+    point = select(due, point._replace(y=y, memory=memory), point)._replace(tally=tally)
+    breaks = Breaks(write_if(due, breaks.rows, breaks.total, entry), breaks.total + due)
+    return point, select(due, after, scene), breaks
+
+
+def _updated(
+    problem: Problem, clock: Clock, point: Point, scene: Scene, is_event: jax.Array
+) -> Break:
+    system, y = problem.system, point.y
+    entry = Break(point.s, point.h, y, y, scene.piece, is_event, jnp.int32(0), scene.before)
+    jump = event = entry
+    if problem.has_jumps:
+        jump = entry._replace(which=read(clock.order, scene.piece))
+        t = read(system.jump_times, jump.which)
+        jump = jump._replace(y_after=system.jump(t, y, jump_instant(clock, jump)))
+    if scene.watch is not None:
+        event = entry._replace(which=jnp.argmax(scene.watch.pending).astype(jnp.int32))
+        t = clock.whole.time(point.s)
+        event = event._replace(y_after=system.react(t, y, event_instant(clock, event)))
+    return select(is_event, event, jump)

@@ -1,0 +1,101 @@
+"""Error norms and the choice of step size. A ratio is an error over its tolerance."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._problem import Control
+
+Groups = Iterable[tuple[int, int]]
+
+SMALL_LEAF = 16
+"""A leaf of up to this many entries may hold unrelated quantities, each with a scale of its own."""
+
+
+def largest(values: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.maximum, values)
+
+
+def rms(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.mean(x * x))
+
+
+def ratio(error: jax.Array, allowed: jax.Array, groups: Groups | None = None) -> jax.Array:
+    """The root mean square of error over tolerance, in the worst leaf."""
+    scaled = error / jnp.maximum(allowed, jnp.finfo(allowed.dtype).tiny)
+    if groups is None:
+        return rms(scaled)
+    return largest(rms(scaled[start:stop]) for start, stop in groups)
+
+
+def magnitude(before: jax.Array, after: jax.Array) -> jax.Array:
+    return jnp.maximum(jnp.abs(before), jnp.abs(after))
+
+
+def linear_tolerance(control: Control, size: jax.Array, unit: Any) -> jax.Array:
+    """The error allowed in a costate or tangent whose source has the size `unit`."""
+    return control.rtol * size + control.atol * jnp.maximum(unit, jnp.max(size))
+
+
+def scale_free_ratio(
+    control: Control, error: jax.Array, size: jax.Array, peak: jax.Array, groups: Groups
+) -> jax.Array:
+    """The ratio of a costate or tangent, with no absolute tolerance: it obeys a linear equation,
+    so its small and its decayed parts mean as much as the rest."""
+    eps = jnp.finfo(size.dtype).eps
+    scale = jnp.maximum(jnp.max(size), eps * jnp.max(peak))
+    ratios = []
+    for start, stop in groups:
+        own = peak[start:stop] if stop - start <= SMALL_LEAF else jnp.max(peak[start:stop])
+        allowed = control.rtol * size[start:stop] + control.atol * jnp.minimum(own, scale)
+        ratios.append(ratio(error[start:stop], allowed))
+    return largest(ratios)
+
+
+def within_reason(firm: jax.Array, wish: jax.Array, h: jax.Array, span: jax.Array) -> jax.Array:
+    """The `firm` ratio, raised toward a `wish` that may be impossible to meet.
+
+    A purely relative error cannot be met on rounding noise, or as a quantity leaves zero. So a
+    wish may shorten the step to a quarter, or to a 1024th of the solve, and no further.
+    """
+    share = (1024 * h / jnp.where(span == 0, 1, span)).astype(firm.dtype)
+    return jnp.maximum(firm, jnp.minimum(wish, jnp.maximum(share**5, 4**5 * firm)))
+
+
+def shortest_step(s: jax.Array) -> jax.Array:
+    info = jnp.finfo(s.dtype)
+    return jnp.maximum(info.eps * jnp.abs(s), info.tiny / info.eps)
+
+
+def bounded_step(control: Control, h: jax.Array, s: jax.Array) -> jax.Array:
+    if control.fixed_step is not None:
+        h = jnp.asarray(control.fixed_step, s.dtype)
+    if control.max_step is not None:
+        h = jnp.minimum(h, control.max_step)
+    return jnp.maximum(h, shortest_step(s))
+
+
+def next_step(control: Control, wanted: jax.Array, taken: jax.Array, error: jax.Array) -> jax.Array:
+    """The step to try after one of size `taken`, which a boundary may have cut from `wanted`."""
+    if control.fixed_step is not None:
+        return wanted
+    factor = control.safety * jnp.exp(jnp.log(error) * (-1 / control.method.order()))
+    # A rejected step must shrink by more than rounding, whatever the safety factor.
+    ceiling = jnp.where(error <= 1, control.growth, 0.95)
+    factor = jnp.where(factor > control.shrink, jnp.minimum(factor, ceiling), control.shrink)
+    h = taken * factor.astype(taken.dtype)
+    return jnp.where(factor >= 1, jnp.maximum(h, wanted), h)
+
+
+def first_step(
+    y: jax.Array, slope: jax.Array, allowed: jax.Array, span: jax.Array, order: float
+) -> jax.Array:
+    """A fraction of the time in which the state changes by its own size. It has no unit of time
+    built in, and is short where the state gives no hint."""
+    size, speed = ratio(y, allowed), ratio(slope, allowed)
+    guess = (0.5 * size ** (1 - 1 / order) / speed).astype(span.dtype)
+    usable = (size > 1) & (guess > 0) & (guess < span)
+    return jnp.where(usable, jnp.minimum(guess, span / 100), span * 1e-4)

@@ -1,0 +1,107 @@
+"""The discrete adjoint: the exact derivative of the accepted Dormand-Prince steps."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adjoint._lanes import any_lane, loop, read, write
+
+from . import _dopri5 as dopri5
+from ._pullback import accumulate, pull_if, zeros_for
+from ._reverse import Cursor, Stretch, Task, latest_save
+from ._tape import Step
+
+
+class _Carry(NamedTuple):
+    cursor: Cursor
+    slope_bar: jax.Array
+    """A step's first stage is the last of the step before, which pulls it back for both."""
+
+
+class Discrete:
+    """Walks back over the forward steps, whose stages the tape holds."""
+
+    cost = dopri5.STAGES - 1
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.field = task, task.problem.system.field
+
+    def begin(self, h: jax.Array, costate: jax.Array) -> Any:
+        return zeros_for(self.field, self.task.trained.field)
+
+    def gradients(self, sums: Any) -> tuple[Any, Any]:
+        return jax.tree.map(lambda _: None, sums), sums
+
+    def restore(self, cursor: Cursor, y: jax.Array, due: jax.Array) -> Cursor:
+        return cursor
+
+    def walk(self, cursor: Cursor, stretch: Stretch) -> Cursor:
+        def unfinished(carry: _Carry) -> jax.Array:
+            return (carry.cursor.s > stretch.floor) & (carry.cursor.tally.status == 0)
+
+        start = _Carry(cursor, jnp.zeros_like(cursor.costate))
+        return loop(unfinished, lambda c, active: self._step(c, stretch, active), start).cursor
+
+    def _step(self, carry: _Carry, stretch: Stretch, active: jax.Array) -> _Carry:
+        assert stretch.steps is not None
+        cursor, window = carry.cursor, stretch.window
+        step = stretch.steps.at(cursor.index)
+        (y, stages), h = step.curve, step.end - step.start
+        y_bar, stages_bar, unseen = self._seed(cursor, step, active)
+        stages_bar = stages_bar.at[-1].add(carry.slope_bar)
+
+        def stage(k: jax.Array, sums: Any) -> Any:
+            (y_bar, stages_bar, total), j = sums, dopri5.STAGES - 1 - k
+            t = window.time(step.start + dopri5.row(dopri5.NODES, j, h) * h)
+            part, state_bar = pull_if(
+                active,
+                self.task.problem.plan.batch,
+                lambda field, y, t: field(t, y),
+                self.field,
+                self.task.trained.field,
+                dopri5.stage_state(j, y, h, stages),
+                t,
+                window.sign.astype(y.dtype) * read(stages_bar, j),
+            )
+            weights = h.astype(y.dtype) * dopri5.row(dopri5.COUPLING, j, y)
+            stages_bar = (
+                write(stages_bar, j, jnp.zeros_like(y)) + weights[:, None] * state_bar[None]
+            )
+            return y_bar + state_bar, stages_bar, accumulate(total, part)
+
+        last = any_lane(active & (step.start <= stretch.floor))
+        y_bar, stages_bar, total = jax.lax.fori_loop(
+            np.int32(0), self.cost + last.astype(jnp.int32), stage, (y_bar, stages_bar, cursor.sums)
+        )
+        cursor = cursor._replace(
+            s=jnp.where(active, step.start, cursor.s),
+            costate=jnp.where(active, y_bar, cursor.costate),
+            unseen=unseen,
+            index=cursor.index - active,
+            tally=cursor.tally._replace(steps=cursor.tally.steps + active),
+            sums=total,
+        )
+        return _Carry(cursor, stages_bar[0])
+
+    def _seed(self, cursor: Cursor, step: Step, active: jax.Array) -> Any:
+        """The cotangents that a step's start and stages get from its end and from its saves."""
+        dtype = cursor.costate.dtype
+
+        def of_stages(s: jax.Array, bar: jax.Array) -> jax.Array:
+            theta = dopri5.fraction(step.start, step.end, s).astype(dtype)
+            weights = (step.end - step.start).astype(dtype) * dopri5.interpolation_weights(theta)
+            return weights[:, None] * bar[None]
+
+        def add(sums: Any, due: jax.Array) -> Any:
+            y_bar, stages_bar, unseen = *sums[:2], sums[2] - due
+            s = jnp.where(due, read(self.task.clock.saves, unseen), step.start)
+            bar = jnp.where(due, read(self.task.ys_bar, unseen), 0)
+            return y_bar + bar, stages_bar + of_stages(s, bar), unseen
+
+        return loop(
+            lambda sums: active & (latest_save(self.task, sums[2]) >= step.start),
+            add,
+            (cursor.costate, of_stages(cursor.s, cursor.costate), cursor.unseen),
+        )

@@ -1,0 +1,182 @@
+"""A solve as a segment of the engine, and the forward-mode rules of its two passes."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from adjoint import Segment, Wanted, sweep
+from adjoint._tangent_only import tangent_only
+from adjoint._trees import PyTree, fill_zeros, is_zero, pull_back
+
+from ._backward import Account, backpropagate
+from ._forward import Record, Summary, Values, integrate
+from ._options import BackwardProbe
+from ._problem import Problem
+from ._status import Report, raise_on_failure
+from ._tangent import solve_with_tangent
+
+_NO_TRANSPOSE = (
+    "Reverse mode cannot be applied to a gradient of solve, nor to gradient='forward'. For second "
+    "derivatives use jax.hessian, jax.jacfwd(jax.grad(...)) or jax.jvp(jax.grad(...), ...); for "
+    "jax.grad, use gradient='continuous'."
+)
+_NO_DENSE = (
+    "Dense output has no derivative with respect to the inputs of the solve. Put the times in ts, "
+    "or apply jax.lax.stop_gradient to the result of evaluate."
+)
+
+
+class Flow(Segment):
+    """Carries a state vector through a problem's times. It observes `Values` and a `Summary`."""
+
+    problem: Problem
+    probe: BackwardProbe | None = None
+
+    def run(self, y: jax.Array) -> tuple[jax.Array, tuple[Values, Summary]]:
+        values, summary, _ = _solve(self.problem, y, keep=False)
+        return values.ys[..., -1, :], (values, summary)
+
+    def forward(self, y: jax.Array) -> tuple[jax.Array, tuple[Values, Summary], PyTree]:
+        values, summary, record = _solve(self.problem, y, keep=True)
+        return (
+            values.ys[..., -1, :],
+            (values, summary),
+            (y, values._replace(dense=None), summary, record),
+        )
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        y0, values, summary, record = saved
+        bars = None if observed_bar is None else observed_bar[0]
+        if bars is not None and not is_zero(bars.dense):
+            raise NotImplementedError(_NO_DENSE)
+        if is_zero((bars, y_out_bar)):
+            return y0, None, None
+        bars = fill_zeros(values, bars and bars._replace(dense=None))
+        if y_out_bar is not None:
+            bars = bars._replace(ys=bars.ys.at[..., -1, :].add(y_out_bar))
+        y0_bar, problem_bar, account = _pull_back(
+            self.problem, y0, bars, (values.ys, summary, record), wanted.parameters.problem
+        )
+        return y0, y0_bar, Flow(problem_bar, self.probe and _filled(self.probe, account))
+
+
+def _filled(probe: BackwardProbe, account: Account) -> BackwardProbe:
+    leaves, structure = jax.tree.flatten(probe)
+    names = [field.name for field in dataclasses.fields(probe)]
+    return structure.unflatten(
+        [getattr(account, n).astype(leaf.dtype) for n, leaf in zip(names, leaves, strict=True)]
+    )
+
+
+def _checked(problem: Problem, report: Report, which: str, result: PyTree) -> PyTree:
+    """`result`, made to wait for the check that `throw` asks for."""
+    if not problem.plan.throw:
+        return result
+    status = raise_on_failure(report, which, problem.plan.max_events)
+    return _after(jnp.any(status != 0), result)
+
+
+@jax.jit
+def _after(failed: jax.Array, result: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(failed, jnp.zeros_like(x), x), result)
+
+
+@eqx.filter_jit
+def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> Any:
+    return problem.per_sample(lambda problem, y0: integrate(problem, y0, keep), y0)
+
+
+_backward_pass = eqx.filter_jit(backpropagate)
+
+
+@eqx.filter_custom_jvp
+def _solve(problem: Problem, y0: jax.Array, *, keep: bool) -> tuple[Values, Summary, Record | None]:
+    values, summary, record = _forward_pass(problem, y0, keep)
+    which = "forward" if problem.plan.primal_size == y0.shape[-1] else "tangent"
+    guarded, summary = _checked(
+        problem, summary.report, which, (values._replace(dense=None), summary)
+    )
+    return guarded._replace(dense=values.dense), summary, record
+
+
+@_solve.def_jvp
+def _solve_jvp(primals: Any, tangents: Any, *, keep: bool) -> Any:
+    # The solution is solved for by itself, so that it does not depend on the tangent.
+    result = _solve(*primals, keep=keep)
+    blank = jax.tree.map(lambda _: None, result)
+    dots, scale = _normalised(*tangents)
+    if scale is None:
+        return result, blank
+    _check_tangents_allowed(primals[0], second_order=keep)
+    _, dot = solve_with_tangent(lambda p, z: Flow(p).run(z)[1], *primals, *dots)
+    dot = jax.tree.map(lambda x: x * scale.astype(x.dtype), dot)
+    return result, (tangent_only(dot, _NO_TRANSPOSE), *blank[1:])
+
+
+@eqx.filter_custom_jvp
+def _pull_back(
+    problem: Problem, y0: jax.Array, bars: Values, kept: PyTree, trained: Any
+) -> tuple[jax.Array, Problem, Account]:
+    y0_bar, problem_bar, account = _backward_pass(problem, trained, *kept, bars)
+    return _checked(problem, account.report, "backward", (y0_bar, problem_bar, account))
+
+
+@_pull_back.def_jvp
+def _pull_back_jvp(primals: Any, tangents: Any) -> Any:
+    """A gradient is that of `bars` times the solution. So its tangent is the gradient of `bars`
+    times the solution's tangent, plus the tangent of `bars` times the solution."""
+    problem, y0, bars, kept, trained = primals
+    result = _pull_back(*primals)
+    bars_dot, (dots, scale) = fill_zeros(bars, tangents[2]), _normalised(*tangents[:2])
+    if scale is None:
+        y0_dot, problem_dot, _ = _pull_back(problem, y0, bars_dot, kept, trained)
+    else:
+        _check_tangents_allowed(problem, second_order=True)
+        y0_dot, problem_dot = _second_order(problem, y0, trained, dots, scale, bars, bars_dot)
+    dot = tangent_only((y0_dot, problem_dot), _NO_TRANSPOSE)
+    return result, (*dot, jax.tree.map(lambda _: None, result[2]))
+
+
+def _second_order(
+    problem: Problem, y0: jax.Array, trained: Any, dots: Any, scale: Any, bars: Any, bars_dot: Any
+) -> tuple[jax.Array, Problem]:
+    def both(y0: jax.Array, problem: Problem) -> tuple[Values, Values]:
+        return solve_with_tangent(lambda p, z: sweep(Flow(p), z)[1], problem, y0, *dots)
+
+    bars = jax.tree.map(lambda x: x * scale.astype(x.dtype), bars)
+    differentiated = jax.tree.map(lambda _: False, trained)
+    differentiated = eqx.tree_at(
+        lambda p: (p.system, p.start.ts), differentiated, (trained.system, trained.start.ts)
+    )
+    return pull_back(both, (y0, problem), (True, differentiated), (bars_dot, bars))
+
+
+def _normalised(problem_dot: Problem, y0_dot: Any) -> tuple[Any, jax.Array | None]:
+    """The tangents over the size of the largest, and that size; `None` if there are none.
+    Tolerances and step controls move the solution only within its error, so theirs are dropped."""
+    leaves = jax.tree.leaves((problem_dot.system, problem_dot.start.ts, y0_dot))
+    sizes = [jnp.max(jnp.abs(leaf)) for leaf in leaves if leaf.size]
+    if not sizes:
+        return None, None
+    dtype = jnp.result_type(*sizes)
+    scale = jax.lax.stop_gradient(jnp.max(jnp.stack([size.astype(dtype) for size in sizes])))
+    scale = jnp.where(scale == 0, 1, scale)
+    return jax.tree.map(lambda x: x / scale.astype(x.dtype), (problem_dot, y0_dot)), scale
+
+
+def _check_tangents_allowed(problem: Problem, second_order: bool) -> None:
+    if problem.plan.dense:
+        raise NotImplementedError(
+            "Forward mode and second derivatives do not combine with Options(dense=...). "
+            "Put the times in ts."
+        )
+    if second_order and problem.plan.gradient == "discrete":
+        raise NotImplementedError(
+            "gradient='discrete' has no second derivative. Use gradient='continuous' with "
+            "jax.hessian or jax.jvp(jax.grad(...), ...)."
+        )

@@ -1,0 +1,170 @@
+"""The parameter integral of the continuous adjoint, and its error control.
+
+It feeds nothing back, so it is a quadrature: two running sums, not seven stages of parameters.
+
+In a batch each sample keeps its own integral for the small parameters. The large ones are summed
+over samples as they are made, which leaves no sample an integral to control. Each controls a
+witness in its place: the integrand along one fixed random direction in those parameters, with
+an entry for each entry of the state.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _control as control
+from ._dopri5 import ERROR_WEIGHTS, WEIGHTS, row
+from ._pullback import accumulate, pull, pull_if, zeros_for
+from ._reverse import Task
+
+_OWN_ENTRIES = 256
+_WEIGHTED = np.flatnonzero(WEIGHTS)
+
+
+class Integral(NamedTuple):
+    own: Any
+    shared: Any
+    mass: list[jax.Array]
+    """The sum of the sizes of the increments, for each controlled leaf: its scale."""
+
+
+class Sums(NamedTuple):
+    """The integrand over one step, weighted to give its mean, and the error of that."""
+
+    mean: Any
+    error: Any
+
+
+def _call(field: Any, y: jax.Array, t: jax.Array) -> jax.Array:
+    return field(t, y)
+
+
+def _sizes(leaf: jax.Array) -> jax.Array:
+    """The size of each entry of a small leaf, or of a large leaf as a whole."""
+    if leaf.size > control.SMALL_LEAF:
+        return control.rms(jnp.abs(leaf))
+    return jnp.abs(leaf)
+
+
+def _split(field: Any, trained: Any, batch: bool) -> tuple[Any, Any]:
+    """Masks of the trained leaves that each sample keeps for itself, and of the others."""
+    leaves, structure = jax.tree.flatten(field)
+    wanted = [flag and x.size > 0 for flag, x in zip(jax.tree.leaves(trained), leaves, strict=True)]
+    own, room = [False] * len(leaves), _OWN_ENTRIES
+    for i in sorted(range(len(leaves)), key=lambda i: leaves[i].size):
+        if wanted[i] and (not batch or leaves[i].size <= max(room, control.SMALL_LEAF)):
+            own[i], room = True, room - leaves[i].size
+    shared = [w and not o for w, o in zip(wanted, own, strict=True)]
+    return structure.unflatten(own), structure.unflatten(shared)
+
+
+def _direction(leaf: jax.Array, seed: int) -> jax.Array:
+    """Scattered values at the leaf's own scale. A hash compiles faster than `jax.random`."""
+    bits = jnp.arange(leaf.size, dtype=jnp.uint32) + np.uint32(0x9E3779B9 * (seed + 1) % 2**32)
+    for multiplier in 0x85EBCA6B, 0xC2B2AE35:
+        bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
+    scale = control.rms(jnp.abs(leaf))
+    noise = (bits.astype(jnp.float32) / 2**31 - 1).astype(scale.dtype).reshape(leaf.shape)
+    return (noise * jnp.where(scale > 0, scale, 1)).astype(leaf.dtype)
+
+
+class Quadrature:
+    """The integral of the costate times the field's derivative in its parameters."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.field = task, task.problem.system.field
+        self.own, self.shared = _split(self.field, task.trained.field, task.problem.plan.batch)
+        self.direction = None
+        leaves, structure = jax.tree.flatten(eqx.filter(self.field, self.shared))
+        if leaves and self._controlled:
+            self.direction = structure.unflatten([_direction(x, i) for i, x in enumerate(leaves)])
+
+    @property
+    def _controlled(self) -> bool:
+        problem = self.task.problem
+        return not problem.plan.seminorm and problem.backward.fixed_step is None
+
+    def blank_sums(self) -> Sums:
+        witness = None if self.direction is None else jnp.zeros_like(self.task.ys[0])
+        zeros = zeros_for(self.field, self.own), witness
+        return Sums(zeros, zeros if self._controlled else None)
+
+    def begin(self) -> Integral:
+        sums = self.blank_sums()
+        mass = [_sizes(leaf) for leaf in jax.tree.leaves(sums.error)]
+        return Integral(sums.mean[0], zeros_for(self.field, self.shared), mass)
+
+    def stage(
+        self, sums: Sums, j: jax.Array, t: jax.Array, y: jax.Array, costate: jax.Array
+    ) -> tuple[Sums, jax.Array, jax.Array]:
+        """Add stage `j`. The field and the costate's product with its Jacobian come with that."""
+        slope, own, y_bar = pull(_call, self.field, self.own, y, t, costate)
+        witness = None
+        if self.direction is not None:
+            _, change = eqx.filter_jvp(lambda field: field(t, y), (self.field,), (self.direction,))
+            witness = jnp.zeros_like(y) if change is None else costate * change
+        mean, error = accumulate(sums.mean, (own, witness), row(WEIGHTS, j, y)), None
+        if sums.error is not None:
+            error = accumulate(sums.error, (own, witness), row(ERROR_WEIGHTS, j, y))
+        return Sums(mean, error), slope, y_bar
+
+    def errors(
+        self, integral: Integral, sums: Sums, h: jax.Array
+    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        """The error ratio with and without an absolute tolerance, and the new masses."""
+        rules, unit = self.task.problem.backward, self.task.unit
+        firm = wish = jnp.zeros_like(unit)
+        if sums.error is None:
+            return firm, wish, []
+        precisions = [
+            jnp.finfo(x.dtype).eps for x in jax.tree.leaves(eqx.filter(self.field, self.own))
+        ]
+        masses = []
+        for mass, mean, error, eps in zip(
+            integral.mass,
+            jax.tree.leaves(sums.mean),
+            jax.tree.leaves(sums.error),
+            [*precisions, 0],
+            strict=False,
+        ):
+            step, per_unit = h.astype(mass.dtype), (1 / unit).astype(mean.dtype)
+            masses.append(mass + step * _sizes(per_unit * mean))
+            size = step * _sizes(per_unit * error)
+            relative = jnp.maximum(rules.rtol, float(eps)).astype(mass.dtype) * masses[-1]
+            allowed = relative + jnp.asarray(rules.atol, mass.dtype)
+            firm = jnp.maximum(firm, control.ratio(size, allowed).astype(unit.dtype))
+            wish = jnp.maximum(wish, control.ratio(size, relative).astype(unit.dtype))
+        return firm, wish, masses
+
+    def advance(
+        self,
+        integral: Integral,
+        accepted: jax.Array,
+        h: jax.Array,
+        sums: Sums,
+        mass: list[jax.Array],
+        stage_at: Any,
+    ) -> Integral:
+        """Add a step if it was accepted. `stage_at(j)` gives its time, state and costate."""
+        own, mass = jax.tree.map(
+            lambda new, old: jnp.where(accepted, new, old),
+            (accumulate(integral.own, sums.mean[0], h), mass),
+            (integral.own, integral.mass),
+        )
+        shared = integral.shared
+        if jax.tree.leaves(shared):
+            ts, ys, costates = jax.vmap(stage_at)(jnp.asarray(_WEIGHTED, jnp.int32))
+            weights = h.astype(ys.dtype) * jnp.asarray(WEIGHTS[_WEIGHTED, None], ys.dtype)
+
+            def at_all_stages(field: Any, _: None, points: Any) -> jax.Array:
+                return jax.vmap(field)(*points)
+
+            part, _ = pull_if(
+                accepted, True, at_all_stages, self.field, self.shared, None, (ts, ys),
+                weights * costates,
+            )  # fmt: skip
+            shared = accumulate(shared, part)
+        return Integral(own, shared, mass)

@@ -1,0 +1,50 @@
+"""What the loops need of a stepping method."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+
+from ._clock import Rate
+
+
+class Trial(NamedTuple):
+    """A step that has yet to be accepted."""
+
+    y: jax.Array
+    error: jax.Array
+    curve: Any
+    """All that `Method.interpolate` needs."""
+    memory: Any
+    stiff: jax.Array
+    """Whether the step was as long as stability allows."""
+    converged: jax.Array
+
+
+class Method(eqx.Module):
+    @abc.abstractmethod
+    def order(self) -> float:
+        """The power of the step size that the error estimate goes by."""
+
+    @abc.abstractmethod
+    def cost(self) -> int:
+        """Evaluations of the field in a step."""
+
+    @abc.abstractmethod
+    def start(self, rate: Rate, s: jax.Array, y: jax.Array, slope: Any = None) -> Any:
+        """The method's memory, at the start or after a discontinuity. `slope` is `rate(s, y)`."""
+
+    @abc.abstractmethod
+    def step(
+        self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: Any, tolerance: Any
+    ) -> Trial:
+        """`tolerance` is `rtol` and the error allowed in each entry, for implicit stages."""
+
+    @abc.abstractmethod
+    def interpolate(self, curve: Any, s0: jax.Array, s1: jax.Array, s: jax.Array) -> jax.Array:
+        """The state at `s`, within the step from `s0` to `s1`."""
+
+    @abc.abstractmethod
+    def curve_like(self, s: jax.Array, y: jax.Array) -> Any:
+        """The shapes of `Trial.curve`."""

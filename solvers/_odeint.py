@@ -1,0 +1,65 @@
+"""`odeint`, for code that was written for `jax.experimental.ode`."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from adjoint._trees import PyTree
+
+from ._layout import Layout
+from ._options import Options
+from ._solve import solve
+
+
+def odeint(
+    func: Callable[..., PyTree],
+    y0: PyTree,
+    t: Any,
+    *args: PyTree,
+    rtol: Any = 1.4e-8,
+    atol: Any = 1.4e-8,
+    mxstep: Any = float("inf"),
+    hmax: Any = float("inf"),
+) -> PyTree:
+    """The solution of `y' = func(y, t, *args)` at the times `t`, as from JAX's own `odeint`.
+
+    `mxstep` is the number of steps for each time in `t`; here they share one total. A positive
+    `rtol` is raised to what the state's precision can deliver, since the default is below that
+    of float32. A failure raises, and does not return a wrong number.
+    """
+    floor = 4 * Layout.of(y0).eps
+    with jax.ensure_compile_time_eval():
+        rtol = jnp.where(jnp.asarray(rtol) >= 0, jnp.maximum(rtol, floor), rtol)
+    intervals = max(jnp.asarray(t).size - 1, 1)
+
+    def field(t: jax.Array, y: PyTree, args: PyTree) -> PyTree:
+        # JAX's odeint takes any result with the right entries: a list for an array, say.
+        with jax.default_matmul_precision("highest"):
+            return _shaped_like(y, func(y, t, *args))
+
+    return solve(
+        field,
+        y0,
+        t,
+        args,
+        rtol=rtol,
+        atol=atol,
+        max_steps=mxstep * intervals,
+        options=Options(max_step=hmax),
+    ).ys
+
+
+def _shaped_like(y: PyTree, result: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(y)
+    found = [jnp.asarray(leaf) for leaf in jax.tree.leaves(result)]
+    if [x.size for x in found] != [x.size for x in leaves]:
+        if sum(x.size for x in found) != sum(x.size for x in leaves):
+            return result
+        ends = list(itertools.accumulate(x.size for x in leaves))
+        found = jnp.split(jnp.concatenate([x.ravel() for x in found]), ends[:-1])
+    return structure.unflatten(
+        [x.reshape(like.shape) for x, like in zip(found, leaves, strict=True)]
+    )

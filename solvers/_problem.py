@@ -1,0 +1,98 @@
+"""A solve in the form that both passes work on: a real vector, and functions with no closures."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+
+
+class Instant(NamedTuple):
+    """Which discontinuity is being crossed, and the points just to either side of it."""
+
+    which: jax.Array
+    t_before: jax.Array
+    y_before: jax.Array
+    t_after: jax.Array
+
+
+class System(eqx.Module):
+    """The equations. Each function is a pytree whose leaves are its parameters."""
+
+    field: Any
+    """`(t, y) -> y'`."""
+    jump_times: jax.Array | None = None
+    jump: Any = None
+    """`(t, y, instant) -> y`, if there are jump times."""
+    conditions: Any = None
+    """`(t, y) ->` one value for each event, if there are events."""
+    react: Any = None
+    """`(t, y, instant) -> y`, for the event that fired."""
+    directions: tuple[int, ...] = eqx.field(default=(), static=True)
+    stops: tuple[bool, ...] = eqx.field(default=(), static=True)
+
+
+class Control(eqx.Module):
+    """How one pass chooses its steps."""
+
+    method: Any
+    rtol: Any
+    atol: Any
+    max_steps: Any
+    max_step: Any
+    fixed_step: Any
+    safety: Any
+    growth: Any
+    shrink: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that is fixed at trace time."""
+
+    groups: tuple[tuple[int, int], ...]
+    """The bounds of each leaf in the vector. Each has an error norm of its own."""
+    primal_size: int
+    """Entries past this many are tangents."""
+    eps: float
+    gradient: str
+    anchors: int
+    max_events: int
+    dense: int
+    seminorm: bool
+    batch: bool
+    throw: bool
+
+
+class Start(NamedTuple):
+    """The inputs that differ from sample to sample, except for the state."""
+
+    ts: jax.Array
+    first_step: jax.Array | None
+    resumed_at: jax.Array | None
+
+
+class Problem(eqx.Module):
+    system: System
+    start: Start
+    forward: Control
+    backward: Control
+    plan: Plan = eqx.field(static=True)
+
+    @property
+    def has_events(self) -> bool:
+        return self.system.conditions is not None
+
+    @property
+    def has_jumps(self) -> bool:
+        return self.system.jump_times is not None
+
+    def per_sample(self, fn: Any, *mapped: Any, out_axes: Any = 0) -> Any:
+        """`fn(problem, *mapped)`, for each sample if this is a batch."""
+        if not self.plan.batch:
+            return fn(self, *mapped)
+
+        def one(start: Start, *mapped: Any) -> Any:
+            return fn(dataclasses.replace(self, start=start), *mapped)
+
+        return jax.vmap(one, out_axes=out_axes)(self.start, *mapped)

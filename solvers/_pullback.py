@@ -1,0 +1,84 @@
+"""Vector-Jacobian products of one sample, with the parameters' part summed over a batch.
+
+Plain `vmap` would build one parameter cotangent for each sample. Summing inside the product
+turns those outer products into a single matrix product.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from adjoint._trees import PyTree
+
+Apply = Callable[[Any, Any, Any], jax.Array]
+"""`(function, inputs, constants) -> output`."""
+
+
+def pull(apply: Apply, fn: Any, mask: Any, inputs: Any, constants: Any, bar: jax.Array) -> Any:
+    """The output, the cotangent of the leaves of `fn` that `mask` picks, and that of `inputs`."""
+    chosen, rest = eqx.partition(fn, mask)
+    output, vjp = jax.vjp(lambda c, x: apply(eqx.combine(c, rest), x, constants), chosen, inputs)
+    return output, *vjp(bar)
+
+
+def pull_if(
+    live: jax.Array, summed: bool, apply: Apply, fn: Any, mask: Any, *sample: Any
+) -> tuple[PyTree, PyTree]:
+    """The two cotangents of `pull`, or zeros if not `live`, whatever the inputs hold.
+
+    If `summed`, the caller's innermost `vmap` is over samples, and the first cotangent is their
+    total.
+    """
+
+    def one(live: jax.Array, fn: Any, *sample: Any) -> Any:
+        return _zero_unless(live, pull(apply, fn, mask, *sample)[1:])
+
+    if not summed:
+        return one(live, fn, *sample)
+
+    def rule(size: int, batched: Any, live: jax.Array, fn: Any, *sample: Any) -> Any:
+        live, (inputs, constants, bar) = jax.tree.map(
+            lambda x, mapped: x if mapped else jnp.broadcast_to(x, (size, *x.shape)),
+            (live, sample),
+            (batched[0], tuple(batched[2:])),
+        )
+        # A zero cotangent does not stop a NaN, so idle samples borrow the inputs of a live one.
+        donor = jnp.argmax(live)
+        inputs, constants = jax.tree.map(
+            lambda x: jnp.where(_lead(live, x), x, x[donor][None]), (inputs, constants)
+        )
+        _, fn_bar, inputs_bar = pull(
+            jax.vmap(apply, (None, 0, 0)), fn, mask, inputs, constants, _zero_unless(live, bar)
+        )
+        result = _zero_unless(jnp.any(live), fn_bar), _zero_unless(live, inputs_bar)
+        return result, (jax.tree.map(lambda _: False, fn_bar), jax.tree.map(lambda _: True, inputs))
+
+    batchable = jax.custom_batching.custom_vmap(one)
+    batchable.def_vmap(rule)
+    return batchable(live, fn, *sample)
+
+
+def _lead(flags: jax.Array, x: jax.Array) -> jax.Array:
+    return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
+
+
+def _zero_unless(live: jax.Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(_lead(live, x), x, 0), tree)
+
+
+def zeros_for(fn: Any, mask: Any) -> Any:
+    """A running sum for the leaves of `fn` that `mask` picks, in single precision at least."""
+    return jax.tree.map(
+        lambda x: jnp.zeros(x.shape, jnp.promote_types(x.dtype, jnp.float32)), eqx.filter(fn, mask)
+    )
+
+
+def accumulate(total: PyTree, part: PyTree, weight: Any = None) -> PyTree:
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        b = b.astype(a.dtype)
+        return a + (b if weight is None else weight.astype(a.dtype) * b)
+
+    return jax.tree.map(add, total, part)

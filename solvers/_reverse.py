@@ -1,0 +1,68 @@
+"""What the two ways of walking a smooth piece backward have in common."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adjoint._lanes import loop, read
+
+from ._clock import Clock, Window
+from ._problem import Problem
+from ._stepping import Tally
+from ._tape import Steps
+
+
+class Task(NamedTuple):
+    """All that stays the same throughout a backward pass."""
+
+    problem: Problem
+    clock: Clock
+    trained: Any
+    """The system, with a `bool` for each leaf."""
+    ys: jax.Array
+    ys_bar: jax.Array
+    unit: jax.Array
+    """The size of the largest cotangent. Absolute tolerances are multiples of it."""
+
+
+class Stretch(NamedTuple):
+    """Part of a smooth piece, to be walked back as far as `floor`."""
+
+    window: Window
+    floor: jax.Array
+    steps: Steps | None
+
+
+class Cursor(NamedTuple):
+    """A backward pass between two steps."""
+
+    s: jax.Array
+    y: jax.Array
+    costate: jax.Array
+    unseen: jax.Array
+    """How many save times have cotangents that are yet to join the costate."""
+    index: jax.Array
+    """The forward step that lies just before `s`."""
+    tally: Tally
+    drift: jax.Array
+    sums: Any
+    """The walker's own state, with the parameter integral."""
+
+
+def latest_save(task: Task, unseen: jax.Array) -> jax.Array:
+    """The time of the latest save that is unseen."""
+    return jnp.where(unseen > 0, read(task.clock.saves, jnp.maximum(unseen - 1, 0)), -jnp.inf)
+
+
+def absorb_saves(task: Task, cursor: Cursor) -> Cursor:
+    """The costate jumps by the cotangent of each save at the present time."""
+
+    def add(carry: tuple[jax.Array, jax.Array], active: jax.Array) -> Any:
+        costate, unseen = carry[0], carry[1] - active
+        return costate + jnp.where(active, read(task.ys_bar, unseen), 0), unseen
+
+    costate, unseen = loop(
+        lambda carry: latest_save(task, carry[1]) >= cursor.s, add, (cursor.costate, cursor.unseen)
+    )
+    return cursor._replace(costate=costate, unseen=unseen)

@@ -1,0 +1,112 @@
+"""Crossing a jump or an event backward, with the effect of its moving in time."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adjoint._lanes import read
+
+from ._breaks import Break, event_instant, jump_instant
+from ._problem import Instant
+from ._pullback import accumulate, pull_if, zeros_for
+from ._reverse import Task
+
+
+class BreakSums(NamedTuple):
+    """Cotangents of the parts of the system that act at discontinuities."""
+
+    jump_times: jax.Array | None
+    jump: Any
+    conditions: Any
+    react: Any
+
+    @classmethod
+    def begin(cls, task: Task) -> "BreakSums":
+        return cls(
+            *(
+                zeros_for(getattr(task.problem.system, n), getattr(task.trained, n))
+                for n in cls._fields
+            )
+        )
+
+
+def _power(task: Task, costate: jax.Array, t: jax.Array, y: jax.Array) -> jax.Array:
+    """How fast the loss changes as the state `y` is carried on in time."""
+    return jnp.sum(costate * task.problem.system.field(t, y)).astype(t.dtype)
+
+
+def _pull_update(
+    task: Task, name: str, due: jax.Array, t: jax.Array, entry: Break, instant: Instant, bar: Any
+) -> Any:
+    return pull_if(
+        due,
+        task.problem.plan.batch,
+        lambda update, point, instant: update(*point, instant),
+        getattr(task.problem.system, name),
+        getattr(task.trained, name),
+        (t, entry.y),
+        instant,
+        bar,
+    )
+
+
+def undo_jump(
+    task: Task, entry: Break, due: jax.Array, costate: jax.Array, sums: BreakSums
+) -> tuple[jax.Array, BreakSums]:
+    instant = jump_instant(task.clock, entry)
+    t = read(task.problem.system.jump_times, entry.which)
+    part, (t_bar, before) = _pull_update(task, "jump", due, t, entry, instant, costate)
+    sums = sums._replace(jump=accumulate(sums.jump, part))
+    if sums.jump_times is not None:
+        t_bar += _power(task, before, instant.t_before, instant.y_before)
+        t_bar -= _power(task, costate, instant.t_after, entry.y_after)
+        times_bar = sums.jump_times.at[entry.which].add(jnp.where(due, t_bar, 0))
+        sums = sums._replace(jump_times=times_bar)
+    return jnp.where(due, before, costate), sums
+
+
+def undo_event(
+    task: Task,
+    entry: Break,
+    due: jax.Array,
+    costate: jax.Array,
+    sums: BreakSums,
+    time_bar: jax.Array,
+    state_bar: Any,
+) -> tuple[jax.Array, BreakSums]:
+    """`time_bar` and `state_bar` are the cotangents of this event's own outputs."""
+    system, instant = task.problem.system, event_instant(task.clock, entry)
+    t = task.clock.whole.time(entry.s)
+    react_part, (t_bar, before) = _pull_update(
+        task, "react", due, t, entry, instant, costate + state_bar
+    )
+    slope = system.field(instant.t_before, instant.y_before)
+    t_bar += time_bar + jnp.sum(before * slope).astype(t.dtype)
+    goes_on = ~read(jnp.array(system.stops), entry.which)
+    t_bar -= jnp.where(goes_on, _power(task, costate, instant.t_after, entry.y_after), 0)
+
+    # The event moves so as to keep its condition at zero.
+    def condition(conditions: Any, y: jax.Array, at: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return conditions.one(at[0], y, at[1])
+
+    _, speed = jax.jvp(
+        lambda t, y: system.conditions.one(t, y, entry.which),
+        (t, entry.y),
+        (jnp.ones_like(t), slope),
+    )
+    conditions_part, shift = pull_if(
+        due,
+        task.problem.plan.batch,
+        condition,
+        system.conditions,
+        task.trained.conditions,
+        entry.y,
+        (t, entry.which),
+        jnp.where(t_bar == 0, 0, -t_bar.astype(speed.dtype) / speed),
+    )
+    sums = sums._replace(
+        conditions=accumulate(sums.conditions, conditions_part),
+        react=accumulate(sums.react, react_part),
+    )
+    return jnp.where(due, before + shift, costate), sums

@@ -1,0 +1,127 @@
+"""What `solve` returns."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from adjoint._trees import PyTree
+
+from ._clock import Window, clock_of
+from ._forward import Summary, Values
+from ._layout import Layout
+from ._options import SolverState
+from ._problem import Problem
+from ._tape import Steps
+
+
+class Stats(eqx.Module):
+    """The work of the forward pass. A `BackwardProbe` reports on the backward pass."""
+
+    steps: jax.Array
+    """Accepted steps."""
+    rejected: jax.Array
+    evaluations: jax.Array
+    """Of the field. For a diffrax method this counts stages, and not Newton iterations."""
+    events: jax.Array
+    stiff: jax.Array
+    """Whether stability, not accuracy, limited most of the default method's last steps."""
+
+
+class _Dense(eqx.Module):
+    steps: Steps
+    window: Window
+    end: jax.Array
+    y_end: jax.Array
+    method: Any
+
+    def at(self, t: jax.Array) -> jax.Array:
+        sign, steps = self.window.sign, self.steps
+        s = sign * t - self.window.origin
+        held = jnp.arange(steps.capacity + 1) < steps.total
+        step = steps.at(
+            jnp.searchsorted(jnp.where(held, steps.rows.start, jnp.inf), s, "right").astype(
+                jnp.int32
+            )
+            - 1
+        )
+        y = self.method.interpolate(step.curve, step.start, step.end, s)
+        # The final state takes over at the end, where the slope in t is still the last step's.
+        slope_only = jnp.where(sign * t == sign * self.end, y - jax.lax.stop_gradient(y), 0)
+        y = jnp.where(sign * t >= sign * self.end, self.y_end + slope_only, y)
+        inside = (sign * t >= self.window.low) & (sign * t <= self.window.high)
+        return y * jnp.where(inside & ~jnp.isnan(self.y_end[0]), 1, jnp.nan).astype(y.dtype)
+
+
+class Solution(eqx.Module):
+    """With `batch=True` every array leads with the batch axis, but `ts` is as it was given."""
+
+    ts: jax.Array
+    ys: PyTree
+    """`ys[i]` is the state at `ts[i]`, after any jump or event there. All NaN after a failure."""
+    status: jax.Array
+    """A `Status`, as an integer."""
+    stats: Stats
+    reached: jax.Array
+    """Which of `ts` the solve got to. After a stopping event the others hold the final state."""
+    event_times: jax.Array
+    """The times of the events that fired, in order, and then NaN."""
+    event_indices: jax.Array
+    """The place in `events` of each that fired, and then -1."""
+    state: SolverState
+    _dense: _Dense | None
+    _layout: Layout = eqx.field(static=True)
+
+    @property
+    def ok(self) -> jax.Array:
+        return self.status == 0
+
+    def evaluate(self, t: Any) -> PyTree:
+        """The state at a time or an array of times, from `Options(dense=...)`; NaN outside `ts`.
+
+        It has a derivative with respect to `t`. Asking for any other raises.
+        """
+        if self._dense is None:
+            raise ValueError("This solution kept no dense output. Pass Options(dense=True).")
+        t = jnp.asarray(t, self._dense.end.dtype)
+
+        def one_sample(dense: _Dense) -> jax.Array:
+            return jax.vmap(dense.at)(t.ravel()).reshape(*t.shape, dense.y_end.size)
+
+        evaluate = one_sample
+        for _ in range(self.status.ndim):
+            evaluate = eqx.filter_vmap(evaluate)
+        return self._layout.unflatten(evaluate(self._dense))
+
+
+@eqx.filter_jit
+def assemble(
+    problem: Problem, layout: Layout, ts: jax.Array, values: Values, summary: Summary
+) -> Solution:
+    tally, times, indices = summary.tally, values.event_times, summary.event_indices
+    end, y_end = problem.start.ts[..., -1], values.ys[..., -1, :]
+    if times is None or indices is None:
+        times = jnp.zeros((*end.shape, 0), end.dtype)
+        indices = jnp.zeros(times.shape, jnp.int32)
+    else:
+        stopping = (indices >= 0) & jnp.array(problem.system.stops)[indices]
+        end = jnp.where(stopping.any(-1), jnp.where(stopping, times, 0).sum(-1), end)
+    dense = None
+    if values.dense is not None:
+        window = problem.per_sample(lambda problem: clock_of(problem).whole)
+        fixed_end = jax.lax.stop_gradient((end, y_end))
+        dense = _Dense(values.dense, window, *fixed_end, problem.forward.method)
+    events = jnp.sum(indices >= 0, axis=-1, dtype=jnp.int32)
+    return Solution(
+        ts=ts,
+        ys=layout.unflatten(values.ys),
+        status=tally.status,
+        stats=Stats(tally.steps, tally.rejected, summary.evaluations, events, tally.stiff),
+        reached=summary.reached,
+        event_times=times,
+        event_indices=indices,
+        state=SolverState(end, layout.unflatten(y_end), jax.lax.stop_gradient(summary.step)),
+        _dense=dense,
+        _layout=layout,
+    )

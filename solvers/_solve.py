@@ -1,0 +1,118 @@
+"""`solve`, the public call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adjoint import sweep
+from adjoint._trees import PyTree
+
+from ._flow import Flow
+from ._layout import Layout
+from ._options import BackwardProbe, Event, Jumps, Options
+from ._setup import build_problem
+from ._solution import Solution, assemble
+
+
+def solve(
+    f: Callable[[jax.Array, PyTree, PyTree], PyTree],
+    y0: PyTree,
+    ts: Any,
+    args: PyTree = None,
+    *,
+    rtol: PyTree = None,
+    atol: PyTree = None,
+    max_steps: Any = 100_000,
+    throw: bool = True,
+    jumps: Jumps | None = None,
+    events: Event | Sequence[Event] = (),
+    batch: bool = False,
+    gradient: Literal["continuous", "discrete", "forward"] = "continuous",
+    method: Any = None,
+    options: Options | None = None,
+) -> Solution:
+    """Solve `y' = f(t, y, args)` from `y0` at `ts[0]`, and save the state at each of `ts`.
+
+    The solution is differentiable in `y0`, `ts`, `args`, the jump times, and every array that
+    a function closes over.
+
+    Args:
+        f: The field. It returns the same structure and shapes as `y0`.
+        y0: Any pytree of real or complex arrays.
+        ts: Times in increasing or decreasing order. They may repeat.
+        args: Any pytree. It is passed to `f` and to the functions of `jumps` and `events`.
+        rtol, atol: Scalars, or pytrees that match `y0`. They default to 1e-7 and 1e-9 in
+            float64, and 1e-4 and 1e-6 in float32.
+        max_steps: The most steps, accepted or rejected, in each of the two passes.
+        throw: Whether a failure raises. If not, it gives a status, and NaN for the solution and
+            its gradient, and the program has no host callback.
+        jumps: Discontinuities at known times.
+        events: Discontinuities, or stops, where a function of the state crosses zero.
+        batch: Whether `y0`, and `ts` if it has two axes, lead with a batch axis. The functions
+            are written for one sample, and each sample takes its own steps.
+        gradient: "continuous" solves the adjoint equation under error control. "discrete" is the
+            exact derivative of the steps taken. "forward" is for `jax.jvp` and `jax.jacfwd`.
+        method: A diffrax solver, such as `diffrax.Kvaerno5()` for a stiff problem. The default
+            is Dormand-Prince 5(4).
+        options: Finer controls.
+    """
+    options = Options() if options is None else options
+    events = tuple(events) if isinstance(events, list | tuple) else (events,)
+    _check_kind("options", options, Options)
+    _check_kind("jumps", Jumps(()) if jumps is None else jumps, Jumps)
+    for event in events:
+        _check_kind("An entry of events", event, Event)
+    samples = _count_samples(y0) if batch else None
+    _check_probe(options.probe, samples)
+
+    layout = Layout.of(y0, batch)
+    problem = build_problem(
+        f,
+        layout,
+        ts,
+        args,
+        rtol=rtol,
+        atol=atol,
+        max_steps=max_steps,
+        throw=throw,
+        options=options,
+        jumps=jumps,
+        events=events,
+        samples=samples,
+        gradient=gradient,
+        method=method,
+    )
+    flow, y = Flow(problem, options.probe), layout.flatten(y0, batch)
+    _, (values, summary) = flow.run(y) if gradient == "forward" else sweep(flow, y)
+    return assemble(problem, layout, jnp.asarray(ts, problem.start.ts.dtype), values, summary)
+
+
+def _check_kind(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is {value!r}. Pass a solvers.{kind.__name__}(...).")
+
+
+def _count_samples(y0: PyTree) -> int:
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(y0) if eqx.is_array_like(leaf)]
+    lengths = {shape[:1] for shape in shapes}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"With batch=True, y0 has the shapes {shapes}. Each must lead with the same batch "
+            "axis, of at least one sample."
+        )
+    return lengths.pop()[0]
+
+
+def _check_probe(probe: BackwardProbe | None, samples: int | None) -> None:
+    if probe is None:
+        return
+    _check_kind("probe", probe, BackwardProbe)
+    shape = () if samples is None else (samples,)
+    if probe.status.shape != shape:
+        raise ValueError(
+            f"The probe has the shape {probe.status.shape}. Use BackwardProbe({shape})."
+        )

@@ -1,0 +1,149 @@
+"""Why a solve failed, in words, and how that is raised from compiled code."""
+
+import enum
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Status(enum.IntEnum):
+    """How a solve ended. One that an event stopped is `OK`."""
+
+    OK = 0
+    MAX_STEPS = 1
+    STIFF = 2
+    BLOW_UP = 3
+    STEP_TOO_SMALL = 4
+    STATE_NOT_FINITE = 5
+    PARAMETER_NOT_FINITE = 6
+    FIELD_NOT_FINITE = 7
+    UPDATE_NOT_FINITE = 8
+    CONDITION_NOT_FINITE = 9
+    BAD_TIMES = 10
+    BAD_TOLERANCE = 11
+    TOLERANCE_TOO_SMALL = 12
+    BAD_STEP_CONTROL = 13
+    MAX_EVENTS = 14
+    EVENTS_PILE_UP = 15
+    DENSE_FULL = 16
+    DRIFT = 17
+    COTANGENT_NOT_FINITE = 18
+    DERIVATIVE_NOT_FINITE = 19
+    FIXED_STEP_FAILED = 20
+
+
+class SolveError(RuntimeError):
+    """A solve failed. Under `jit` the same message arrives in JAX's own `RuntimeError`."""
+
+
+_IMPLICIT = "method=diffrax.Kvaerno5()"
+_MESSAGES = {
+    Status.MAX_STEPS: "used all {steps} steps, {where}. Raise {limit}, or loosen the tolerances.",
+    Status.STIFF: "gave up after {steps} steps, {where}. The problem looks stiff: stability, "
+    f"not accuracy, limits the steps. Pass {_IMPLICIT}.",
+    Status.BLOW_UP: "blew up, {where}: the state grows without bound. Check the field's signs "
+    "and parameters, or end the solve earlier.",
+    Status.STEP_TOO_SMALL: "needs a step below the resolution of time, {where}. If the field is "
+    "discontinuous there, declare it with Jumps; if not, use float64 or looser tolerances.",
+    Status.STATE_NOT_FINITE: "cannot start: y0 holds a NaN or an infinity.",
+    Status.PARAMETER_NOT_FINITE: "stopped, {where}: a parameter, in args or captured by a "
+    "function, holds a NaN or an infinity.",
+    Status.FIELD_NOT_FINITE: "stopped, {where}: the field returns a NaN or an infinity there, "
+    "however short the step. Look for a root, logarithm or division that leaves its domain.",
+    Status.UPDATE_NOT_FINITE: "stopped, {where}: the update of a jump or event returned a NaN "
+    "or an infinity.",
+    Status.CONDITION_NOT_FINITE: "stopped, {where}: the condition of an event returned a NaN.",
+    Status.BAD_TIMES: "cannot start: ts must be finite and sorted, either way, and jump times "
+    "must not be NaN.",
+    Status.BAD_TOLERANCE: "cannot start: a tolerance is negative or not finite, or rtol and "
+    "atol are both zero.",
+    Status.TOLERANCE_TOO_SMALL: "stopped, {where}: the tolerance is below the precision of the "
+    "state. Loosen it, or use float64.",
+    Status.BAD_STEP_CONTROL: "cannot start: step sizes must be positive, with 0 < safety <= 1, "
+    "0 < shrink < 1 and growth >= 1.",
+    Status.MAX_EVENTS: "reached its event limit, max_events={max_events}, {where}. Raise "
+    "Options(max_events=...), or if the events pile up without end, add one that stops the solve.",
+    Status.EVENTS_PILE_UP: "reached the event limit of its precision, {where}: events pile up "
+    "faster than it can tell them apart, so a larger max_events={max_events} will not help. "
+    "Add an event that stops the solve before that.",
+    Status.DENSE_FULL: "filled its dense output after {steps} steps, {where}. Pass a larger "
+    "count as Options(dense=...).",
+    Status.DRIFT: "drifted from the forward solution, {where}: this system cannot be solved "
+    "backward without anchors. Leave Options(anchors=...) at its default.",
+    Status.COTANGENT_NOT_FINITE: "cannot start: the derivative of the loss with respect to the "
+    "solution holds a NaN or an infinity.",
+    Status.DERIVATIVE_NOT_FINITE: "stopped, {where}: the derivative is a NaN or an infinity. "
+    "It overflowed, an event only grazes zero, or a function is not differentiable there.",
+    Status.FIXED_STEP_FAILED: "stopped, {where}: a step of the fixed size gave no finite result. "
+    "Make fixed_step smaller, or leave it out.",
+}
+
+
+def code(status: Status) -> np.int32:
+    return np.int32(status)
+
+
+def first_failure(status: jax.Array, *checks: tuple[Any, Status]) -> jax.Array:
+    """`status` if that is a failure already, or else that of the first check that is true."""
+    for failed, cause in checks:
+        status = jnp.where((status == 0) & failed, code(cause), status)
+    return status
+
+
+class Report(NamedTuple):
+    """What a message needs, for one solve or with a leading batch axis."""
+
+    status: jax.Array
+    steps: jax.Array
+    t: jax.Array
+    t0: jax.Array
+    t1: jax.Array
+
+
+def raise_on_failure(report: Report, which: str, max_events: int) -> jax.Array:
+    """Raise if the `which` pass failed. The check stays in a compiled program only so long as
+    the result, which is the status, is used."""
+    check = functools.partial(_raise_first, which, max_events)
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in report):
+        check(report)
+        return report.status
+    every = _gathered(jax.lax.stop_gradient(report))
+    return report.status + jax.lax.cond(
+        jnp.any(every.status != 0),
+        lambda: jax.pure_callback(check, jax.ShapeDtypeStruct((), jnp.int32), every),
+        lambda: jnp.int32(0),
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _gathered(report: Report) -> Report:
+    """The reports of all the lanes of a `vmap`, in each. A batched `cond` runs both branches."""
+    return report
+
+
+@_gathered.def_vmap
+def _gathered_rule(size: int, batched: Any, report: Report) -> tuple[Report, Report]:
+    rows = [
+        x if mapped else jnp.broadcast_to(x, (size, *x.shape))
+        for x, mapped in zip(report, batched[0], strict=True)
+    ]
+    return _gathered(Report(*rows)), jax.tree.map(lambda _: False, report)
+
+
+def _raise_first(which: str, max_events: int, report: Report) -> np.int32:
+    failed = np.argwhere(np.asarray(report.status) != 0)
+    if not len(failed):
+        return np.int32(0)
+    index = tuple(failed[0])
+    status, steps, t, t0, t1 = (np.asarray(x)[index] for x in report)
+    sample = f" of sample {', '.join(map(str, index))}" if index else ""
+    cause = _MESSAGES[Status(status)].format(
+        steps=steps,
+        where=f"at t={t:.6g} of [{t0:.6g}, {t1:.6g}]",
+        limit="max_steps" + (" or Options(backward_max_steps=...)" if which == "backward" else ""),
+        max_events=max_events,
+    )
+    raise SolveError(f"The {which} solve{sample} {cause}")

@@ -1,0 +1,155 @@
+"""One forward step under error control. The forward pass and its replay both take these."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adjoint._lanes import select
+
+from . import _control as control
+from ._clock import Rate
+from ._method import Trial
+from ._problem import Control, Problem
+from ._status import Status, first_failure
+
+
+class Tally(NamedTuple):
+    """How a pass is going."""
+
+    status: jax.Array
+    steps: jax.Array
+    rejected: jax.Array
+    stiffness: jax.Array
+    """The share of the recent steps that were as long as stability allows."""
+
+    @classmethod
+    def fresh(cls, status: Any = 0) -> "Tally":
+        return cls(jnp.asarray(status, jnp.int32), jnp.int32(0), jnp.int32(0), jnp.float32(0))
+
+    @property
+    def attempts(self) -> jax.Array:
+        return self.steps + self.rejected
+
+    @property
+    def stiff(self) -> jax.Array:
+        return self.stiffness > 0.5
+
+    def failing(self, *checks: tuple[Any, Status]) -> "Tally":
+        return self._replace(status=first_failure(self.status, *checks))
+
+
+def judge(
+    rules: Control,
+    tally: Tally,
+    active: jax.Array,
+    error: jax.Array,
+    cornered: jax.Array,
+    not_finite: Status,
+) -> tuple[Tally, jax.Array]:
+    """Count a step with the ratio `error`, and say whether it is accepted. It is `cornered` if
+    no shorter one exists."""
+    fixed = rules.fixed_step is not None
+    accepted = active & (~jnp.isnan(error) if fixed else error <= 1)
+    rejected = active & ~accepted
+    tally = tally._replace(steps=tally.steps + accepted, rejected=tally.rejected + rejected)
+    if fixed:
+        return tally.failing((rejected, Status.FIXED_STEP_FAILED)), accepted
+    stuck = rejected & cornered
+    checks = (stuck & jnp.isnan(error), not_finite), (stuck, Status.STEP_TOO_SMALL)
+    return tally.failing(*checks), accepted
+
+
+def may_step(rules: Control, tally: Tally) -> jax.Array:
+    return (tally.status == 0) & (tally.attempts < rules.max_steps)
+
+
+class Point(NamedTuple):
+    """A forward solve between two steps."""
+
+    s: jax.Array
+    y: jax.Array
+    h: jax.Array
+    memory: Any
+    peak: jax.Array | None
+    """The largest size so far of each tangent, if there are any."""
+    tally: Tally
+
+
+def first_point(
+    problem: Problem,
+    rate: Rate,
+    s: jax.Array,
+    y: jax.Array,
+    h: jax.Array,
+    tally: Tally,
+    slope: Any = None,
+) -> Point:
+    tangents = y[problem.plan.primal_size :]
+    peak = jnp.abs(tangents) if tangents.size else None
+    return Point(s, y, h, problem.forward.method.start(rate, s, y, slope), peak, tally)
+
+
+def allowed_error(problem: Problem, size: jax.Array) -> jax.Array:
+    """The tolerance of each entry of a state of this size."""
+    n = problem.plan.primal_size
+    allowed = problem.forward.atol + problem.forward.rtol * size[:n]
+    if n == size.size:
+        return allowed
+    return jnp.append(allowed, control.linear_tolerance(problem.backward, size[n:], 1))
+
+
+class Attempt(NamedTuple):
+    end: jax.Array
+    trial: Trial
+    error: jax.Array
+    """The error ratio: NaN if the step is not finite, and infinite if it did not converge."""
+
+
+def attempt(
+    problem: Problem, rate: Rate, point: Point, limit: jax.Array, span: jax.Array
+) -> Attempt:
+    """Try a step that goes no further than `limit`."""
+    rules, plan = problem.forward, problem.plan
+    h = control.bounded_step(rules, point.h, point.s)
+    # Stretch by a rounding error, sooner than leave a sliver for the next step.
+    end = jnp.where(point.s + h * (1 + 1e-6) >= limit, limit, point.s + h)
+    tolerance = jnp.min(rules.rtol), allowed_error(problem, jnp.abs(point.y))
+    trial = rules.method.step(rate, point.s, end, point.y, point.memory, tolerance)
+
+    size = control.magnitude(point.y, trial.y)
+    # 0 * y is NaN where the state overflowed, which would otherwise make any error tolerable.
+    error = control.ratio(trial.error + 0 * trial.y, allowed_error(problem, size), plan.groups)
+    if point.peak is not None:
+        n = plan.primal_size
+        groups = [(start - n, stop - n) for start, stop in plan.groups if start >= n]
+        peak = jnp.maximum(point.peak, size[n:])
+        wish = control.scale_free_ratio(problem.backward, trial.error[n:], size[n:], peak, groups)
+        error = control.within_reason(error, wish, end - point.s, span)
+    failed = jnp.inf if rules.fixed_step is None else jnp.nan
+    return Attempt(end, trial, jnp.where(trial.converged, error, failed))
+
+
+def settle(
+    problem: Problem, point: Point, tried: Attempt, active: jax.Array
+) -> tuple[Point, jax.Array]:
+    """Accept or reject a step, and choose the size of the next."""
+    rules, trial = problem.forward, tried.trial
+    wanted = control.bounded_step(rules, point.h, point.s)
+    cornered = wanted <= control.shortest_step(point.s)
+    tally, accepted = judge(
+        rules, point.tally, active, tried.error, cornered, Status.FIELD_NOT_FINITE
+    )
+    stiffness = tally.stiffness + (trial.stiff.astype(jnp.float32) - tally.stiffness) / 32
+    tally = tally._replace(stiffness=jnp.where(accepted, stiffness, tally.stiffness))
+    taken = jnp.minimum(tried.end - point.s, wanted)
+    h = jnp.where(active, control.next_step(rules, wanted, taken, tried.error), point.h)
+    peak = point.peak
+    if peak is not None:
+        peak = jnp.maximum(peak, jnp.abs(trial.y[problem.plan.primal_size :]))
+    s, y, memory, peak = select(
+        accepted,
+        (tried.end, trial.y, trial.memory, peak),
+        (point.s, point.y, point.memory, point.peak),
+    )
+    return Point(s, y, h, memory, peak, tally), accepted

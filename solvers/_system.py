@@ -1,0 +1,109 @@
+"""The user's functions, each traced once into a function of the state vector."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adjoint._closure import Hoisted, hoist
+from adjoint._trees import PyTree
+
+from ._layout import Layout
+from ._options import Event, Jumps
+from ._problem import Instant, System
+
+
+class _Jump(eqx.Module):
+    update: Hoisted | None
+
+    def __call__(self, t: jax.Array, y: jax.Array, instant: Instant) -> jax.Array:
+        return y if self.update is None else self.update(t, y, instant.which)
+
+
+class _Conditions(eqx.Module):
+    each: tuple[Hoisted, ...]
+
+    def __call__(self, t: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.stack([condition(t, y) for condition in self.each])
+
+    def one(self, t: jax.Array, y: jax.Array, which: jax.Array) -> jax.Array:
+        return _switch(which, self.each, t, y)
+
+
+class _React(eqx.Module):
+    each: tuple[Hoisted | None, ...]
+
+    def __call__(self, t: jax.Array, y: jax.Array, instant: Instant) -> jax.Array:
+        return _switch(instant.which, [fn or (lambda t, y: y) for fn in self.each], t, y)
+
+
+def _switch(which: jax.Array, branches: Sequence[Any], t: jax.Array, y: jax.Array) -> jax.Array:
+    return jax.lax.switch(which, [lambda t, y, fn=fn: fn(t, y) for fn in branches], t, y)
+
+
+def _as_arrays(args: PyTree) -> PyTree:
+    """Floats and NumPy arrays become JAX arrays, so that new values reuse a compiled solve, and
+    a traced index works. A module's own floats are often settings, and stay as they are."""
+
+    def convert(leaf: Any) -> Any:
+        numeric = isinstance(leaf, np.ndarray | np.inexact) and leaf.dtype.kind in "iufcb"
+        return jnp.asarray(leaf) if numeric or isinstance(leaf, float | complex) else leaf
+
+    return jax.tree.map(convert, args, is_leaf=lambda node: isinstance(node, eqx.Module))
+
+
+def trace_system(
+    f: Callable[..., PyTree],
+    args: PyTree,
+    layout: Layout,
+    time_dtype: Any,
+    jumps: Jumps | None = None,
+    events: Sequence[Event] = (),
+) -> System:
+    args = _as_arrays(args)
+    point = (
+        jax.ShapeDtypeStruct((), time_dtype),
+        jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype),
+    )
+
+    def of_state(fn: Any, name: str, *more: Any) -> Any:
+        def flat(t: jax.Array, y: jax.Array, *more: Any) -> jax.Array:
+            return layout.flatten_result(fn(t, layout.unflatten(y), args, *more), name)
+
+        return None if fn is None else hoist(flat, *point, *more)
+
+    def of_condition(fn: Any, number: int) -> Hoisted:
+        def flat(t: jax.Array, y: jax.Array) -> jax.Array:
+            return _real_scalar(fn(t, layout.unflatten(y), args), number).astype(layout.dtype)
+
+        return hoist(flat, *point)
+
+    parts: dict[str, Any] = {}
+    if jumps is not None and jnp.asarray(jumps.times).size:
+        index = jax.ShapeDtypeStruct((), jnp.int32)
+        parts["jump_times"] = jnp.asarray(jumps.times, time_dtype).reshape(-1)
+        parts["jump"] = _Jump(of_state(jumps.update, "The update of jumps", index))
+    if events:
+        numbered = list(enumerate(events))
+        parts["conditions"] = _Conditions(tuple(of_condition(e.condition, i) for i, e in numbered))
+        parts["react"] = _React(
+            tuple(of_state(e.update, f"The update of event {i}") for i, e in numbered)
+        )
+        parts["directions"] = tuple(event.direction for event in events)
+        parts["stops"] = tuple(event.update is None for event in events)
+    return System(of_state(f, "f"), **parts)
+
+
+def _real_scalar(value: Any, number: int) -> jax.Array:
+    if eqx.is_array_like(value):
+        value = jnp.asarray(value)
+        if value.size == 1 and value.dtype.kind in "fiu":
+            return value.reshape(())
+        value = f"{value.dtype} of shape {value.shape}"
+    raise TypeError(
+        f"The condition of event {number} returned {value}. Return one real number that passes "
+        "through zero at the event, such as y - 1 in place of y > 1."
+    )

@@ -1,0 +1,168 @@
+"""Tangents under error control: the solve of a larger system, of the state and its tangent.
+
+That system is a problem like any other. Its solution is the forward-mode derivative, and its
+adjoint gives second derivatives.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from adjoint._lanes import read
+
+from ._clock import clock_of
+from ._forward import Summary, Values
+from ._problem import Instant, Problem, System
+
+Solve = Callable[[Problem, jax.Array], tuple[Values, Summary]]
+
+
+def _jvp(fn: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    if not jax.tree.leaves(tangents):
+        value, tangent = fn(*primals), None
+    else:
+        value, tangent = eqx.filter_jvp(fn, primals, tangents)
+    return value, jnp.zeros_like(value) if tangent is None else tangent
+
+
+def _following(value: jax.Array, leader: jax.Array) -> jax.Array:
+    """`value`, with the derivative of `leader`, from which it differs only by rounding."""
+    return jax.lax.stop_gradient(value) + (leader - jax.lax.stop_gradient(leader))
+
+
+class _Tangent(eqx.Module):
+    """A function of the vector `[y, y's tangent]`, made from a system and its tangent.
+
+    With events the vector has one more entry: the tangent of the latest event's time.
+    """
+
+    system: System
+    dot: System
+    size: int = eqx.field(static=True)
+
+    def split(self, z: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return z[: self.size], z[self.size : 2 * self.size], z[2 * self.size :]
+
+    def slope_before(self, t: jax.Array, y: jax.Array, instant: Instant) -> jax.Array:
+        y_before = _following(instant.y_before[: self.size], y)
+        return self.system.field(_following(instant.t_before, t), y_before)
+
+    def cross(
+        self, name: str, t: jax.Array, t_dot: Any, z: jax.Array, instant: Instant, goes_on: Any
+    ) -> jax.Array:
+        """The state and tangent after an update whose time moves by `t_dot`."""
+        y, y_dot, _ = self.split(z)
+        shift = 0 if t_dot is None else t_dot.astype(y.dtype)
+        if t_dot is not None:
+            y_dot += shift * self.slope_before(t, y, instant)
+        inner = instant._replace(y_before=instant.y_before[: self.size])
+        y, y_dot = _jvp(
+            lambda update, t, y: update(t, y, inner),
+            (getattr(self.system, name), t, y),
+            (getattr(self.dot, name), t_dot, y_dot),
+        )
+        if t_dot is not None:
+            slope = self.system.field(_following(instant.t_after, t), y)
+            y_dot -= shift * jnp.where(goes_on, slope, 0)
+        return jnp.concatenate([y, y_dot])
+
+
+class _Field(_Tangent):
+    def __call__(self, t: jax.Array, z: jax.Array) -> jax.Array:
+        y, y_dot, mark = self.split(z)
+        pair = _jvp(lambda f, y: f(t, y), (self.system.field, y), (self.dot.field, y_dot))
+        return jnp.concatenate([*pair, jnp.zeros_like(mark)])
+
+
+class _Jump(_Tangent):
+    def __call__(self, t: jax.Array, z: jax.Array, instant: Instant) -> jax.Array:
+        t_dot = read(self.dot.jump_times, instant.which)
+        return jnp.append(self.cross("jump", t, t_dot, z, instant, True), self.split(z)[2])
+
+
+class _Conditions(_Tangent):
+    def __call__(self, t: jax.Array, z: jax.Array) -> jax.Array:
+        return self.system.conditions(t, z[: self.size])
+
+    def one(self, t: jax.Array, z: jax.Array, which: jax.Array) -> jax.Array:
+        return self.system.conditions.one(t, z[: self.size], which)
+
+
+class _React(_Tangent):
+    def __call__(self, t: jax.Array, z: jax.Array, instant: Instant) -> jax.Array:
+        (y, y_dot, _), conditions = self.split(z), self.system.conditions
+
+        def change(*dots: Any) -> jax.Array:
+            return _jvp(lambda c, t, y: c.one(t, y, instant.which), (conditions, t, y), dots)[1]
+
+        fixed = jax.tree.map(lambda _: None, conditions)
+        speed = change(fixed, jnp.ones_like(t), self.slope_before(t, y, instant))
+        t_dot = -change(self.dot.conditions, None, y_dot) / speed
+        goes_on = ~read(jnp.array(self.system.stops), instant.which)
+        return jnp.append(self.cross("react", t, t_dot.astype(t.dtype), z, instant, goes_on), t_dot)
+
+
+def _tangent_problem(problem: Problem, dot: System, size: int) -> Problem:
+    def part(kind: type[_Tangent], *names: str) -> _Tangent:
+        # Each function holds only what it uses, since each leaf may get a cotangent.
+        absent = dict.fromkeys({"field", "jump_times", "jump", "conditions", "react"} - {*names})
+        halves = (dataclasses.replace(half, **absent) for half in (problem.system, dot))
+        return kind(*halves, size)
+
+    parts = {"field": part(_Field, "field")}
+    if problem.has_jumps:
+        parts["jump"] = part(_Jump, "field", "jump_times", "jump")
+    if problem.has_events:
+        parts["conditions"] = part(_Conditions, "conditions")
+        parts["react"] = part(_React, "field", "conditions", "react")
+    groups = problem.plan.groups
+    groups += tuple((start + size, stop + size) for start, stop in groups)
+    return dataclasses.replace(
+        problem,
+        system=dataclasses.replace(problem.system, **parts),
+        plan=dataclasses.replace(problem.plan, groups=groups),
+    )
+
+
+def _first_state(problem: Problem, y0: jax.Array, y0_dot: Any, ts_dot: Any) -> jax.Array:
+    y0_dot = jnp.zeros_like(y0) if y0_dot is None else y0_dot
+    if ts_dot is not None:
+        clock = clock_of(problem)
+        window = clock.window(clock.first_piece(problem))
+        t = _following(window.time(clock.start), problem.start.ts[0])
+        y0_dot -= ts_dot[0].astype(y0.dtype) * problem.system.field(t, y0)
+    return jnp.concatenate([y0, y0_dot, jnp.zeros(int(problem.has_events), y0.dtype)])
+
+
+def _separate(
+    problem: Problem, values: Values, filled: jax.Array, ts_dot: Any
+) -> tuple[Values, Values]:
+    size = values.ys.shape[-1] // 2
+    ys, ys_dot = values.ys[:, :size], values.ys[:, size : 2 * size]
+    if ts_dot is not None:
+        clock = clock_of(problem)
+        times = jax.vmap(lambda s: clock.window(clock.piece_at(s)).time(s))(clock.saves)
+        slopes = jax.vmap(problem.system.field)(_following(times, problem.start.ts), ys)
+        moves = jnp.where(jnp.arange(len(ys)) < filled, ts_dot, 0).astype(ys.dtype)
+        ys_dot += moves[:, None] * slopes
+    if values.event_states is None or values.event_times is None:
+        return Values(ys, None, None, None), Values(ys_dot, None, None, None)
+
+    times, states = values.event_times, values.event_states
+    times_dot = jnp.where(jnp.isnan(times), jnp.nan, states[:, -1].astype(times.dtype))
+    nested = problem.plan.primal_size < size
+    pair = (states[:, :size], states[:, size:-1]) if nested else (None, None)
+    return Values(ys, times, pair[0], None), Values(ys_dot, times_dot, pair[1], None)
+
+
+def solve_with_tangent(
+    solve: Solve, problem: Problem, y0: jax.Array, dot: Problem, y0_dot: Any
+) -> tuple[Values, Values]:
+    """The solution and its tangent. The input tangents should have a size of about 1."""
+    z0 = problem.per_sample(_first_state, y0, y0_dot, dot.start.ts)
+    values, summary = solve(_tangent_problem(problem, dot.system, y0.shape[-1]), z0)
+    return problem.per_sample(_separate, values, summary.filled, dot.start.ts)
