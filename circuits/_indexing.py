@@ -1,0 +1,84 @@
+"""Moving amplitudes about by the bits of their index, in arrays of low rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+HIGHEST = jax.lax.Precision.HIGHEST
+"""For every contraction that carries a state: GPUs default to TF32."""
+
+MOST_BRANCHES = 64
+"""A loop picks among this many reshapes. Past that, one gather is much quicker to compile."""
+
+
+def qubits_of(state: jax.Array) -> int:
+    return state.size.bit_length() - 1
+
+
+def index_dtype(qubits: int) -> Any:
+    return np.int32 if qubits < 32 else np.int64
+
+
+def leading(bits: Sequence[int], qubits: int) -> list[int]:
+    """The order of bits, from the highest place, that has `bits` first and the rest as usual."""
+    return [*bits, *(bit for bit in reversed(range(qubits)) if bit not in bits)]
+
+
+def reorder(state: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
+    """Transpose a state from one order of bits to another. Bits that stay together share an axis."""
+    runs: list[list[int]] = []
+    for place in (old.index(bit) for bit in new):
+        if runs and runs[-1][-1] + 1 == place:
+            runs[-1].append(place)
+        else:
+            runs.append([place])
+    source = sorted(runs)
+    grouped = state.reshape([2 ** len(run) for run in source])
+    return grouped.transpose([source.index(run) for run in runs]).reshape(state.shape)
+
+
+def flip_bits(state: jax.Array, mask: int) -> jax.Array:
+    """`state[index ^ mask]`. Flipping a run of bits is reversing the axis that they make."""
+    sizes: list[int] = []
+    flipped: list[bool] = []
+    for bit in reversed(range(qubits_of(state))):
+        if flipped and flipped[-1] == bool(mask >> bit & 1):
+            sizes[-1] *= 2
+        else:
+            sizes.append(2)
+            flipped.append(bool(mask >> bit & 1))
+    axes = [axis for axis, is_flipped in enumerate(flipped) if is_flipped]
+    return jax.lax.rev(state.reshape(sizes), axes).reshape(state.shape)
+
+
+def gather(state: jax.Array, index: jax.Array) -> jax.Array:
+    """`state[index]`, where `index` is a permutation."""
+    picked = (
+        state.reshape(-1)
+        .at[index]
+        .get(mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
+    )
+    return picked.reshape(state.shape)
+
+
+def spread_bits(places: jax.Array) -> jax.Array:
+    """For each index in turn, its bits moved to `places`, which are listed from the highest."""
+
+    def table(part: jax.Array) -> jax.Array:
+        index = jnp.arange(2 ** len(part), dtype=part.dtype)[:, None]
+        shifts = jnp.arange(len(part), dtype=part.dtype)[None, ::-1]
+        return jnp.sum((index >> shifts & 1) << part[None], axis=1, dtype=part.dtype)
+
+    half = len(places) // 2
+    return (table(places[:half])[:, None] | table(places[half:])[None]).reshape(-1)
+
+
+def apply_matrix(matrix: jax.Array, bits: Sequence[int], state: jax.Array) -> jax.Array:
+    """A dense matrix on some bits of a flat state, the first of them its most significant."""
+    usual, front = leading((), qubits_of(state)), leading(bits, qubits_of(state))
+    rows = reorder(state, usual, front).reshape(len(matrix), -1)
+    product = jnp.matmul(matrix.astype(state.dtype), rows, precision=HIGHEST)
+    return reorder(product.reshape(-1), front, usual)

@@ -1,0 +1,133 @@
+"""Observables given as a dense matrix, a sparse matrix or a state to project on."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._checks import (
+    Fault,
+    Wires,
+    array_module,
+    check_bits,
+    check_shape,
+    check_wires,
+    norm_fault,
+    tolerance,
+)
+from ._observable import Eigenbasis, Observable, plain_array, probe_hermitian
+from ._pool import is_traced
+from ._register import Register
+
+
+def _check_known(observable: Observable) -> None:
+    if not any(map(is_traced, jax.tree.leaves(observable))):
+        for fault in observable._faults():
+            fault.raise_if_known()
+
+
+def _hermitian_fault(name: str, difference: Any, size: Any, limit: float) -> Fault:
+    return Fault(
+        difference / array_module(size).where(size == 0, 1, size),
+        limit,
+        lambda _, error: (
+            f"The matrix of {name} is not Hermitian and finite: it differs from its conjugate "
+            f"transpose by {error:.2g} of its size. Use (A + A.conj().T) / 2."
+        ),
+    )
+
+
+class Hermitian(Observable):
+    """A dense Hermitian matrix on `wires`, the first of them its most significant bit."""
+
+    matrix: Any
+    wires: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, matrix: Any, wires: Wires) -> None:
+        self.matrix, self.wires = plain_array(matrix), check_wires("Hermitian", wires)
+        side = 2 ** len(self.wires)
+        check_shape("The matrix of Hermitian", self.matrix, (side, side), len(self.wires))
+        _check_known(self)
+
+    def _apply(self, register: Register, state: jax.Array) -> jax.Array:
+        return register.apply_matrix(jnp.asarray(self.matrix), self.wires, state)
+
+    def _faults(self) -> list[Fault]:
+        matrix = array_module(self.matrix).asarray(self.matrix)
+        difference, size = abs(matrix - matrix.conj().T).max(), abs(matrix).max()
+        return [_hermitian_fault("Hermitian", difference, size, tolerance(matrix))]
+
+
+class Projector(Observable):
+    """`|state><state|` on `wires`. `state` is a bit for each wire, or a normalised vector."""
+
+    vector: Any
+    bits: tuple[int, ...] | None = eqx.field(static=True)
+    wires: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, state: Any, wires: Wires) -> None:
+        self.wires = check_wires("Projector", wires)
+        count = len(self.wires)
+        if isinstance(state, str) or plain_array(state).shape == (count,):
+            self.vector, self.bits = None, check_bits("The bits of Projector", state, count)
+        else:
+            self.vector, self.bits = plain_array(state), None
+            check_shape("The state of Projector", self.vector, (2**count,), count)
+            _check_known(self)
+
+    def _apply(self, register: Register, state: jax.Array) -> jax.Array:
+        if self.bits is None:
+            return register.project(jnp.asarray(self.vector), self.wires, state)
+        return register.select(self.wires, self.bits, state)
+
+    def _faults(self) -> list[Fault]:
+        return [norm_fault("The state of Projector", self.vector)] if self.bits is None else []
+
+    def _natural_eigenbasis(self, dtype: Any) -> Eigenbasis | None:
+        if self.bits is None:
+            return None
+        wanted, real = np.array([self.bits]), jnp.finfo(dtype).dtype
+        return Eigenbasis(self.wires, [], lambda bits: (bits == wanted).all(axis=1).astype(real))
+
+
+class SparseHamiltonian(Observable):
+    """A sparse Hermitian matrix on `wires`, which default to the first that it needs.
+
+    `matrix` is one of SciPy's sparse matrices, or a `CSR` or `BCSR` of `jax.experimental.sparse`.
+    Its stored values may be trained.
+    """
+
+    data: Any
+    indices: Any
+    indptr: Any
+    wires: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, matrix: Any, wires: Wires | None = None) -> None:
+        from_scipy = hasattr(matrix, "tocsr")
+        csr = matrix.tocsr() if from_scipy else matrix
+        if not hasattr(csr, "indptr") or type(csr).__name__ == "CSC" or csr.data.ndim != 1:
+            raise TypeError(
+                f"SparseHamiltonian got a {type(matrix).__name__}. Give a SciPy sparse matrix, or "
+                "an unbatched JAX CSR or BCSR matrix. For a dense one, use Hermitian."
+            )
+        needed = range(max(1, int(csr.shape[0] - 1).bit_length()))
+        self.wires = check_wires("SparseHamiltonian", needed if wires is None else wires)
+        side = 2 ** len(self.wires)
+        check_shape("The matrix of SparseHamiltonian", csr, (side, side), len(self.wires))
+        self.data, self.indices, self.indptr = plain_array(csr.data), csr.indices, csr.indptr
+        if from_scipy:
+            difference, size = abs(csr - csr.conj().T).max(), abs(csr).max()
+            limit = tolerance(self.data)
+            _hermitian_fault("SparseHamiltonian", difference, size, limit).raise_if_known()
+        elif not any(map(is_traced, jax.tree.leaves(self))):
+            with jax.ensure_compile_time_eval():
+                _check_known(self)
+
+    def _apply(self, register: Register, state: jax.Array) -> jax.Array:
+        data, indices, indptr = map(jnp.asarray, (self.data, self.indices, self.indptr))
+        return register.apply_sparse((data, indices, indptr), self.wires, state)
+
+    def _faults(self) -> list[Fault]:
+        return [probe_hermitian(self, "The matrix of SparseHamiltonian")]

@@ -1,0 +1,110 @@
+"""What measurements and pulses do to a state, apart from where that state lives."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._backend import Backend
+from ._indexing import apply_matrix, index_dtype, leading, reorder
+from ._pauli_action import apply_words, quadratic_form, word_overlaps
+from ._words import Word
+
+Csr = tuple[jax.Array, jax.Array, jax.Array]
+"""A sparse matrix's values, their columns, and where each row starts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Register:
+    """A flat state of `wires` on one device. The first wire is the most significant."""
+
+    wires: tuple[int, ...]
+    backend: Backend
+
+    @functools.cached_property
+    def places(self) -> dict[int, int]:
+        """Each wire's bit in the index."""
+        return {wire: place for place, wire in enumerate(reversed(self.wires))}
+
+    def bits(self, wires: Sequence[int]) -> list[int]:
+        return [self.places[wire] for wire in wires]
+
+    def inner(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """`<left|right>`."""
+        return jnp.sum(left.conj() * right)
+
+    def apply_matrix(self, matrix: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        return apply_matrix(matrix, self.bits(wires), state)
+
+    def apply_words(self, words: Sequence[Word], weights: jax.Array, state: jax.Array) -> jax.Array:
+        """The sum of `weight * word`, for real weights."""
+        placed = tuple(word.moved(self.places) for word in words)
+        return apply_words(self.backend, placed, weights, state)
+
+    def expect_words(self, words: Sequence[Word], state: jax.Array) -> jax.Array:
+        placed = tuple(word.moved(self.places) for word in words)
+        return quadratic_form(functools.partial(word_overlaps, self.backend, placed), state)
+
+    def apply_sparse(self, matrix: Csr, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        values, columns, starts = matrix
+        rows = self._rows(wires, state)
+        products = values.astype(state.dtype)[:, None] * rows[columns]
+        summed = jax.ops.segment_sum(products, csr_rows(matrix), len(rows), indices_are_sorted=True)
+        return self._unrows(wires, summed)
+
+    def project(self, vector: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        """`|vector><vector|` on the wires."""
+        column = vector.astype(state.dtype)[:, None]
+        overlaps = jnp.sum(column.conj() * self._rows(wires, state), axis=0, keepdims=True)
+        return self._unrows(wires, column * overlaps)
+
+    def select(self, wires: Sequence[int], values: Any, state: jax.Array) -> jax.Array:
+        """The state where the wires hold the values, and zero elsewhere."""
+        index = jnp.arange(state.size, dtype=index_dtype(len(self.wires)))
+        mask = sum(1 << bit for bit in self.bits(wires))
+        wanted = sum(value << bit for value, bit in zip(values, self.bits(wires), strict=True))
+        return jnp.where(index & mask == wanted, state, 0)
+
+    def probabilities(self, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        return jnp.sum(self._rows(wires, state.real**2 + state.imag**2), axis=1)
+
+    def sample(self, key: jax.Array, shots: int, state: jax.Array) -> jax.Array:
+        """A row of bits for each shot, with a column for each wire."""
+        return draw_bits(key, shots, state.real**2 + state.imag**2)
+
+    def _rows(self, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        count = len(self.wires)
+        front = reorder(state, leading((), count), leading(self.bits(wires), count))
+        return front.reshape(2 ** len(wires), -1)
+
+    def _unrows(self, wires: Sequence[int], rows: jax.Array) -> jax.Array:
+        count = len(self.wires)
+        return reorder(rows.reshape(-1), leading(self.bits(wires), count), leading((), count))
+
+
+def csr_rows(matrix: Csr) -> jax.Array:
+    """The row of each stored value. Padding past the last row gets a row that is out of range."""
+    values, _, starts = matrix
+    return jnp.cumsum(jnp.zeros(len(values), starts.dtype).at[starts[1:]].add(1, mode="drop"))
+
+
+def draw_bits(key: jax.Array, shots: int, weights: jax.Array) -> jax.Array:
+    """Draw indices in proportion to `weights`, one bit after another.
+
+    Each bit compares two sums of like size, so single precision serves at any number of qubits,
+    where a running total would swallow the small probabilities.
+    """
+    levels = [weights]
+    while len(levels[-1]) > 2:
+        levels.append(levels[-1].reshape(-1, 2).sum(axis=1))
+    chances = jax.random.uniform(key, (len(levels), shots), weights.dtype)
+    index = jnp.zeros(shots, index_dtype(len(levels)))
+    bits = []
+    for level, chance in zip(reversed(levels), chances, strict=True):
+        zero, one = level[2 * index], level[2 * index + 1]
+        bits.append((chance < one / (zero + one)).astype(jnp.int32))
+        index = 2 * index + bits[-1]
+    return jnp.stack(bits, axis=1)

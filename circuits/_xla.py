@@ -1,0 +1,199 @@
+"""Gates on XLA, for any device: a scan over stages, each one transposition and one product.
+
+Between stages the state stays in the last stage's order of bits, which halves the transpositions.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._combinators import Chain, Scan
+from .._segment import Segment, Wanted
+from .._trees import PyTree
+from ._blocks import Blocks
+from ._indexing import HIGHEST, MOST_BRANCHES, gather, index_dtype, leading, reorder, spread_bits
+from ._pool import take
+from ._xla_stages import StageRun, plan_runs
+
+Front = tuple[int, ...]
+"""The bits that lead in an order of bits."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Moves:
+    """The distinct changes of order in one loop."""
+
+    qubits: int
+    pairs: tuple[tuple[Front, Front], ...]
+
+    def apply(self, which: jax.Array, states: PyTree, back: bool) -> PyTree:
+        orders = [
+            [leading(front, self.qubits) for front in (pair[::-1] if back else pair)]
+            for pair in self.pairs
+        ]
+        if len(orders) <= MOST_BRANCHES:
+            branches = [
+                functools.partial(jax.tree.map, functools.partial(reorder, old=old, new=new))
+                for old, new in orders
+            ]
+            return jax.lax.switch(which, branches, states)
+        places = [[self.qubits - 1 - old.index(bit) for bit in new] for old, new in orders]
+        index = spread_bits(jnp.asarray(np.array(places, index_dtype(self.qubits)))[which])
+        return jax.tree.map(lambda state: gather(state, index), states)
+
+
+class _Reorder(Segment):
+    which: jax.Array
+    moves: _Moves = eqx.field(static=True)
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        return self.moves.apply(self.which, y, back=False), None, None
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        return *self.moves.apply(self.which, (y_out, y_out_bar), back=True), None
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
+@jax.custom_jvp
+def _inverse(unitary: jax.Array) -> jax.Array:
+    """The conjugate transpose, with the derivative of the true inverse.
+
+    The two differ along directions that leave the unitary matrices, which second derivatives in
+    a matrix's entries do take.
+    """
+    return unitary.conj().T
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
+    inverse = _inverse(primals[0])
+    return inverse, -_product(_product(inverse, tangents[0]), inverse)
+
+
+class _Multiply(Segment):
+    """The product of a stage's blocks, on the leading bits. It is built anew in each pass."""
+
+    entries: jax.Array
+    block_templates: jax.Array
+    block_offsets: jax.Array
+    control: jax.Array | None
+    run_of: StageRun = eqx.field(static=True)
+
+    def _matrix(self, entries: jax.Array) -> jax.Array:
+        templates = jnp.asarray(self.run_of.templates)[self.block_templates]
+        offsets = jnp.expand_dims(self.block_offsets, range(1, templates.ndim))
+        # Negative indices reach the zero and the one.
+        padded = jnp.concatenate([entries, jnp.arange(2).astype(entries.dtype)])
+        factors = padded[jnp.where(templates < 0, templates, templates + offsets)]
+        while len(factors) > 1:
+            paired = len(factors) // 2 * 2
+            products = _product(factors[1:paired:2], factors[:paired:2])
+            factors = jnp.concatenate([products, factors[paired:]])
+        return factors[0]
+
+    def _rows(self, state: jax.Array) -> jax.Array:
+        return state.reshape(2**self.run_of.width, -1)
+
+    def _where_active(self, rows: jax.Array, elsewhere: Any) -> jax.Array:
+        if self.control is None:
+            return rows
+        column = jax.lax.broadcasted_iota(self.control.dtype, rows.shape, 1)
+        return jnp.where(column & self.control[0] == self.control[1], rows, elsewhere)
+
+    def _apply(self, matrix: jax.Array, state: jax.Array) -> jax.Array:
+        rows = self._rows(state)
+        acted = matrix[:, None] * rows if self.run_of.diagonal else _product(matrix, rows)
+        return self._where_active(acted, rows).reshape(-1)
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        return self._apply(self._matrix(self.entries), y), None, None
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        matrix, pull_back = jax.vjp(self._matrix, self.entries)
+        y = self._apply(1 / matrix if self.run_of.diagonal else _inverse(matrix), y_out)
+        self_bar = None
+        if wanted.any_parameter:
+            costate = self._where_active(self._rows(y_out_bar), 0)
+            if self.run_of.diagonal:
+                matrix_bar = jnp.sum(costate * self._rows(y), axis=1)
+            else:
+                matrix_bar = jnp.einsum("ic,jc->ij", costate, self._rows(y), precision=HIGHEST)
+            self_bar = _Multiply(*pull_back(matrix_bar), None, None, None, self.run_of)
+        return y, self._apply(matrix.T, y_out_bar), self_bar
+
+
+def _program(blocks: Blocks, entries: jax.Array, skip: int = 0) -> Chain:
+    """All but the first `skip` stages, from the order that those leave to the usual one."""
+    segments: list[Segment] = []
+    front: Front = ()
+    for run in plan_runs(blocks):
+        pairs = list(zip([front, *run.bits], run.bits, strict=False))[skip:]
+        rows = slice(skip, None)
+        front, skip = run.bits[-1], max(0, skip - len(run.bits))
+        if not pairs:
+            continue
+        number = {pair: i for i, pair in enumerate(dict.fromkeys(pairs))}
+        which = jnp.asarray(np.array([number[pair] for pair in pairs], np.int32))
+        controls = run.controls[rows].astype(index_dtype(blocks.qubits))
+        multiply = _Multiply(
+            take(entries, run.entry_positions[rows]),
+            jnp.asarray(run.block_templates[rows]),
+            jnp.asarray(run.block_offsets[rows]),
+            jnp.asarray(controls) if controls.any() else None,
+            run,
+        )
+        segments.append(
+            Scan.over(Chain((_Reorder(which, _Moves(blocks.qubits, tuple(number))), multiply)))
+        )
+    return Chain(
+        (*segments, _Reorder(jnp.zeros((), np.int32), _Moves(blocks.qubits, ((front, ()),))))
+    )
+
+
+def zero_state(qubits: int, dtype: Any) -> jax.Array:
+    return (jnp.arange(2**qubits, dtype=index_dtype(qubits)) == 0).astype(dtype)
+
+
+def forward(blocks: Blocks, entries: jax.Array, state: jax.Array | None) -> jax.Array:
+    """The state after the blocks. `None` stands for |0...0>."""
+    start = zero_state(blocks.qubits, entries.dtype) if state is None else state
+    return _program(blocks, entries).run(start)[0]
+
+
+def backward(
+    blocks: Blocks,
+    trained: bytes,
+    to_start: bool,
+    entries: jax.Array,
+    state: jax.Array,
+    costate: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The state and costate before the blocks, if asked `to_start`, and the entries' cotangent."""
+    stage_trained = [
+        any(1 in trained[span.start : span.stop] for span in inputs)
+        for run in plan_runs(blocks)
+        for inputs in run.inputs
+    ]
+    skip = 0 if to_start else [*stage_trained, True].index(True)
+    program = _program(blocks, entries, skip)
+    flags = jax.tree.map(lambda leaf: any(stage_trained) and eqx.is_inexact_array(leaf), program)
+    saved = eqx.filter_eval_shape(lambda: program.forward(state)[2])
+    state, costate, program_bar = program.backward(state, costate, None, saved, Wanted(flags, True))
+
+    def parameters(entries: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(eqx.filter(_program(blocks, entries, skip), flags))
+
+    return state, costate, *jax.vjp(parameters, entries)[1](jax.tree.leaves(program_bar))

@@ -1,0 +1,165 @@
+"""Plans blocks for XLA: each stage is one small matrix, on a few bits of the index."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ._blocks import Block, Blocks, bits_of, mask_of
+from ._parts import Kind
+from ._planner import Footprint, plan_stages
+
+# In a template, an index into the block's entries, or one of these two.
+ZERO, ONE = -2, -1
+_WIDEST_FUSED = 5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StageRun:
+    """Consecutive stages with matrices of one size, as tables with a row for each stage.
+
+    A stage sees the state as a matrix: its own bits index the rows, and the other bits, in
+    their natural order, the columns.
+    """
+
+    width: int
+    diagonal: bool
+    bits: tuple[tuple[int, ...], ...]
+    """Each stage's bits, from the highest."""
+    entry_positions: np.ndarray
+    """Where the entries of a stage's blocks lie among all the entries."""
+    templates: np.ndarray
+    """Each distinct way in which a block fills a stage's matrix."""
+    block_templates: np.ndarray
+    block_offsets: np.ndarray
+    """Where each block's entries start among its stage's."""
+    controls: np.ndarray
+    """A mask and value over the columns, for a block with more controls than fit a stage."""
+    inputs: tuple[tuple[range, ...], ...]
+
+
+def _stage_width(blocks: Blocks) -> int:
+    """Wider stages make fewer passes over the state, but their matrices cost more to build."""
+    usual = 2 if blocks.qubits <= 9 else 3 if blocks.qubits <= 14 else 4
+    widest = max((len(b.bits) for b in blocks.blocks if len(b.bits) <= _WIDEST_FUSED), default=0)
+    return min(blocks.qubits, max(usual, widest))
+
+
+@functools.lru_cache(maxsize=64)
+def plan_runs(blocks: Blocks) -> list[StageRun]:
+    width = _stage_width(blocks)
+    # Every wire meets some stage anyway, so blocks on one wire should not sway the choice.
+    footprints = [
+        Footprint(b.moves, b.support, b.support, 1.0 if b.support.bit_count() > 1 else 0.05)
+        for b in blocks.blocks
+    ]
+    planned = plan_stages(
+        footprints,
+        lambda bits: bits.bit_count() <= width,
+        search=blocks.qubits >= 18,
+        most_members=6 * width,
+    )
+    stages: list[tuple[int, list[Block]]] = []
+    for bits, members in planned:
+        own = [blocks.blocks[member] for member in members]
+        if bits.bit_count() <= width:
+            stages.append((_padded(bits, width, blocks.qubits), own))
+        else:
+            stages += [(_padded(block.targets, width, blocks.qubits), [block]) for block in own]
+
+    def size(stage: tuple[int, list[Block]]) -> tuple[int, bool]:
+        count = stage[0].bit_count()
+        return count, count > width and stage[1][0].kind == Kind.DIAGONAL
+
+    return [
+        _tabulate(blocks.qubits, *key, list(group))
+        for key, group in itertools.groupby(stages, size)
+    ]
+
+
+def _padded(bits: int, width: int, qubits: int) -> int:
+    """Filled up with the highest other bits, which are the cheapest to bring to the front."""
+    others = bits_of((1 << qubits) - 1 & ~bits)[::-1]
+    return bits | mask_of(others[: max(0, width - bits.bit_count())])
+
+
+def _packed(value: int, bits: Sequence[int]) -> int:
+    """The given bits of `value`, side by side, the first of them lowest."""
+    return sum((value >> bit & 1) << place for place, bit in enumerate(bits))
+
+
+def _tabulate(
+    qubits: int, width: int, diagonal: bool, stages: list[tuple[int, list[Block]]]
+) -> StageRun:
+    depth = max(len(own) for _, own in stages)
+    most_entries = max(sum(block.entry_count for block in own) for _, own in stages)
+    positions = np.zeros((len(stages), most_entries), np.int32)
+    block_templates = np.zeros((len(stages), depth), np.int32)
+    block_offsets = np.zeros((len(stages), depth), np.int32)
+    controls = np.zeros((len(stages), 2), np.int64)
+    side = 2**width
+    templates = [np.full(side, ONE) if diagonal else np.where(np.eye(side, dtype=bool), ONE, ZERO)]
+    known: dict[tuple[object, ...], int] = {}
+    for row, (mask, own) in enumerate(stages):
+        bits, offset = bits_of(mask), 0
+        for column, block in enumerate(own):
+            key = (
+                block.kind,
+                tuple(bits.index(bit) for bit in block.bits),
+                *(_packed(m, bits) for m in (block.level, block.controls, block.control_values)),
+            )
+            if key not in known:
+                known[key] = len(templates)
+                templates.append(_template(width, diagonal, *key))
+            block_templates[row, column], block_offsets[row, column] = known[key], offset
+            end = offset + block.entry_count
+            positions[row, offset:end] = np.arange(block.entry_count) + block.first_entry
+            offset = end
+        if own[0].controls & ~mask:
+            columns = bits_of((1 << qubits) - 1 & ~mask)
+            controls[row] = (
+                _packed(own[0].controls, columns),
+                _packed(own[0].control_values, columns),
+            )
+    return StageRun(
+        width,
+        diagonal,
+        tuple(tuple(bits_of(mask)[::-1]) for mask, _ in stages),
+        positions,
+        np.array(templates, np.int32),
+        block_templates,
+        block_offsets,
+        controls,
+        tuple(tuple(block.inputs for block in own) for _, own in stages),
+    )
+
+
+def _template(
+    width: int,
+    diagonal: bool,
+    kind: Kind,
+    bits: tuple[int, ...],
+    level: int,
+    controls: int,
+    values: int,
+) -> np.ndarray:
+    index = np.arange(2**width)
+    active = index & controls == values
+    own = sum(((index >> bit & 1) << place for place, bit in enumerate(reversed(bits))), 0 * index)
+    if diagonal:
+        return np.where(active, own, ONE)
+    targets = mask_of(bits)
+    same = index[:, None] == index
+    if kind == Kind.DIAGONAL:
+        block = np.where(same, own[:, None], ZERO)
+    else:
+        coupled = (index[:, None] ^ index) & ~targets == 0
+        if kind != Kind.DENSE:
+            own = np.where(index & targets == level, 0, 1)
+            active &= np.isin(index & targets, [level, level ^ targets])
+            coupled &= active
+        side = 2 ** len(bits) if kind == Kind.DENSE else 2
+        block = np.where(coupled, own[:, None] * side + own, ZERO)
+    return np.where(active[:, None], block, np.where(same, ONE, ZERO))

@@ -1,0 +1,1 @@
+"""Other libraries' objects and files, as circuits and observables."""

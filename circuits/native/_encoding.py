@@ -1,0 +1,59 @@
+"""Writes a plan as the list of integers that `parse_program` in program.cc reads."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._blocks import Blocks
+from .._parts import Kind
+from ._passes import Pass
+from ._tiling import TiledStage
+
+
+def encode(
+    blocks: Blocks, stages: Sequence[TiledStage], trained: bytes = b"", to_start: bool = True
+) -> np.ndarray:
+    """`trained` has a 1 for each input being differentiated.
+
+    Unless the sweep must go back `to_start`, all before the first trained pass is left out.
+    """
+    encoded, started = [], to_start
+    for stage in stages:
+        passes = []
+        for one in stage.passes:
+            is_trained = any(1 in trained[b.inputs.start : b.inputs.stop] for b in one.blocks)
+            if started := started or is_trained:
+                passes.append([one.kind, one.form, is_trained, *_describe(one)])
+        if passes:
+            encoded.append([stage.inner, stage.lanes, stage.outer, *_counted(passes)])
+    return np.array([blocks.qubits, blocks.entry_count, *_counted(encoded)], np.int64)
+
+
+def _counted(items: Sequence[Sequence[int]]) -> list[int]:
+    return [len(items), *(word for item in items for word in item)]
+
+
+def _describe(one: Pass) -> list[int]:
+    """The bits that are fixed, their values, the targets, and then what the kind needs."""
+    first = one.blocks[0]
+    if one.kind == Kind.DIAGONAL:
+        return _describe_diagonal(one)
+    if one.kind == Kind.DENSE:
+        wires = [len(first.bits), *first.bits]
+        return [first.controls, first.control_values, first.targets, *wires, first.first_entry]
+    head = [first.support, first.control_values | first.level, first.targets]
+    if one.kind == Kind.FLIP:
+        return head
+    return head + _counted([(b.kind == Kind.DIAGONAL, b.first_entry) for b in one.blocks])
+
+
+def _describe_diagonal(one: Pass) -> list[int]:
+    # Controls that every block shares narrow the pass; the others go into its table.
+    shared, values = one.support, one.blocks[0].control_values
+    for block in one.blocks:
+        shared &= block.controls & ~(block.control_values ^ values)
+    factors = [
+        (b.controls & ~shared, b.control_values & ~shared, len(b.bits), *b.bits, b.first_entry)
+        for b in one.blocks
+    ]
+    return [shared, values & shared, one.support & ~shared, *_counted(factors)]

@@ -1,0 +1,54 @@
+// Compiles all the kernels for one instruction set. The including file defines ADJOINT_NAME,
+// ADJOINT_VECTOR_BYTES and, unless it is the baseline, ADJOINT_TARGET.
+//
+// Headers come before the target is raised, and the kernels have internal linkage, so the linker
+// can never pick a copy of shared code that the processor cannot run.
+#include <algorithm>
+#include <complex>
+#include <cstdint>
+#include <utility>
+
+#include "bits.h"
+#include "kernels.h"
+
+#define ADJOINT_PRAGMA_TEXT(text) _Pragma(#text)
+#define ADJOINT_PRAGMA(text) ADJOINT_PRAGMA_TEXT(text)
+
+#if defined(ADJOINT_TARGET) && defined(__clang__)
+ADJOINT_PRAGMA(clang attribute push(__attribute__((target(ADJOINT_TARGET))), apply_to = function))
+#elif defined(ADJOINT_TARGET)
+#pragma GCC push_options
+ADJOINT_PRAGMA(GCC target(ADJOINT_TARGET))
+#endif
+
+namespace adjoint {
+namespace {
+
+#include "simd.inc"
+
+#include "cell_mover.inc"
+#include "pair_passes.inc"
+#include "pauli_words.inc"
+#include "table_passes.inc"
+#include "tiles.inc"
+
+template <class T, int W = ADJOINT_VECTOR_BYTES / sizeof(T)>
+constexpr Kernels<T> kKernels = {
+    W,
+    forward_tile<T, W>,
+    backward_tile<T, W>,
+    {PauliWords<T, W, kBlockVectors>::apply, PauliWords<T, W, kBlockVectors>::overlap},
+    {PauliWords<T, 1, 1>::apply, PauliWords<T, 1, 1>::overlap},
+};
+
+}  // namespace
+
+const InstructionSet ADJOINT_NAME = {kKernels<float>, kKernels<double>};
+
+}  // namespace adjoint
+
+#if defined(ADJOINT_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#elif defined(ADJOINT_TARGET)
+#pragma GCC pop_options
+#endif

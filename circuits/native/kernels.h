@@ -1,0 +1,73 @@
+// The work that is compiled once for each instruction set, as a table of functions.
+#pragma once
+
+#include <complex>
+#include <cstdint>
+#include <vector>
+
+#include "program.h"
+
+namespace adjoint {
+
+// So many costates share one undoing of the state. More would push the tiles out of L2.
+inline constexpr int kCostateGroup = 3;
+
+// Tiles lie this much further apart than their size, so that they use different cache sets.
+inline constexpr size_t kTileGapBytes = 1024 + 128;
+
+template <class T>
+struct TileJob {
+  const Stage* stage;
+  const std::complex<T>* coefficients;
+  uint64_t origin;  // the outer bits of the tile's indices
+  std::complex<T>* state;
+  void* scratch;
+
+  // The rest is for the backward sweep. Each costate has its own `sum_count` sums.
+  std::complex<T>* costates;
+  int64_t costate_count;
+  uint64_t state_size;
+  std::complex<double>* sums;
+};
+
+// Pauli words act on the state as a real vector, whose lowest index bit tells the real part
+// from the imaginary: out[r] = (-1)^parity(r & z) * in[r ^ x]. Words are grouped by x.
+struct PauliGroups {
+  std::vector<uint64_t> x;
+  std::vector<size_t> first_word;  // of each group, and then the number of words
+  std::vector<uint64_t> z;
+  std::vector<size_t> given_at;  // each word's place in the caller's order
+};
+
+// Pauli kernels work on blocks of this many vectors, which stay in registers.
+inline constexpr int kBlockVectors = 8;
+
+template <class T>
+struct PauliKernels {
+  // out[begin:end] = sum of weight * word(in)
+  void (*apply)(const PauliGroups&, const T* weights, const T* in, T* out, uint64_t begin,
+                uint64_t end);
+  // sums[word] += left[begin:end] . word(right)
+  void (*overlap)(const PauliGroups&, const T* left, const T* right, double* sums, uint64_t begin,
+                  uint64_t end);
+};
+
+template <class T>
+struct Kernels {
+  int lanes;
+  void (*forward_tile)(const TileJob<T>&);
+  void (*backward_tile)(const TileJob<T>&);
+  PauliKernels<T> pauli, pauli_below_a_block;
+};
+
+struct InstructionSet {
+  Kernels<float> single;
+  Kernels<double> wide;
+};
+
+extern const InstructionSet kBaseline;
+#if defined(__x86_64__)
+extern const InstructionSet kAvx2, kAvx512;
+#endif
+
+}  // namespace adjoint

@@ -1,0 +1,83 @@
+// Pauli words on a whole state: grouped by what they flip, and run stretch by stretch.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "bits.h"
+#include "kernels.h"
+#include "threads.h"
+
+namespace adjoint {
+
+// `words` holds x and z for each word in turn. `reals` is the state's length in real numbers.
+inline PauliGroups group_words(const int64_t* words, size_t count, uint64_t reals) {
+  for (size_t i = 0; i < 2 * count; ++i) {
+    require(uint64_t(words[i]) < reals, "a Pauli word acts outside the state");
+  }
+  PauliGroups groups;
+  groups.given_at.resize(count);
+  std::iota(groups.given_at.begin(), groups.given_at.end(), 0);
+  std::stable_sort(groups.given_at.begin(), groups.given_at.end(),
+                   [&](size_t a, size_t b) { return words[2 * a] < words[2 * b]; });
+  for (size_t given : groups.given_at) {
+    if (groups.x.empty() || groups.x.back() != uint64_t(words[2 * given])) {
+      groups.x.push_back(words[2 * given]);
+      groups.first_word.push_back(groups.z.size());
+    }
+    groups.z.push_back(words[2 * given + 1]);
+  }
+  groups.first_word.push_back(count);
+  return groups;
+}
+
+template <class T>
+class PauliSum {
+ public:
+  PauliSum(const PauliGroups& groups, const Kernels<T>& kernels, const Threads& threads,
+           uint64_t reals)
+      : groups_(groups),
+        kernels_(reals < uint64_t(kernels.lanes * kBlockVectors) ? kernels.pauli_below_a_block
+                                                                 : kernels.pauli),
+        threads_(threads),
+        stretch_(std::min<uint64_t>(reals, kStretchBytes / sizeof(T))),
+        parts_(std::min(reals / stretch_, kMaxParts)),
+        share_(reals / parts_) {}
+
+  void apply(const T* given_weights, const T* in, T* out) const {
+    std::vector<T> weights;
+    for (size_t given : groups_.given_at) weights.push_back(given_weights[given]);
+    threads_.for_each(parts_, [&](int64_t part) {
+      for (uint64_t at = part * share_; at < (part + 1) * share_; at += stretch_) {
+        kernels_.apply(groups_, weights.data(), in, out, at, at + stretch_);
+      }
+    });
+  }
+
+  void overlap(const T* left, const T* right, T* out) const {
+    size_t words = groups_.z.size();
+    std::vector<double> sums(parts_ * words);
+    threads_.for_each(parts_, [&](int64_t part) {
+      for (uint64_t at = part * share_; at < (part + 1) * share_; at += stretch_) {
+        kernels_.overlap(groups_, left, right, sums.data() + part * words, at, at + stretch_);
+      }
+    });
+    for (size_t word = 0; word < words; ++word) {
+      double total = 0;
+      for (uint64_t part = 0; part < parts_; ++part) total += sums[part * words + word];
+      out[groups_.given_at[word]] = total;
+    }
+  }
+
+ private:
+  // A stretch stays in L1 while each group streams its partner past it.
+  static constexpr size_t kStretchBytes = 8 << 10;
+
+  const PauliGroups& groups_;
+  const PauliKernels<T>& kernels_;
+  const Threads& threads_;
+  uint64_t stretch_, parts_, share_;
+};
+
+}  // namespace adjoint

@@ -1,0 +1,118 @@
+// Sums of Pauli words on a stretch of the state, a block of B vectors at a time.
+//
+// An index splits into its block, and its place in the block. A word's sign is one bit for the
+// block times a row of a small table, and its flip moves whole blocks, then vectors, then lanes.
+
+template <class T, int W, int B>
+class PauliWords {
+  using Lanes = Simd<T, W>;
+  using Vector = typename Lanes::Vector;
+  static constexpr uint64_t kBlock = W * B;
+
+ public:
+  static void apply(const PauliGroups& groups, const T* weights, const T* in, T* out,
+                    uint64_t begin, uint64_t end) {
+    for (uint64_t at = begin; at < end; at += W) Lanes::store(out + at, Vector{});
+    for (size_t g = 0; g < groups.x.size(); ++g) {
+      with_lane_flip<0>(groups, g, begin, end, Apply{weights, in, out});
+    }
+  }
+
+  static void overlap(const PauliGroups& groups, const T* left, const T* right, double* sums,
+                      uint64_t begin, uint64_t end) {
+    for (size_t g = 0; g < groups.x.size(); ++g) {
+      with_lane_flip<0>(groups, g, begin, end, Overlap{left, right, sums});
+    }
+  }
+
+ private:
+  struct SignTable {
+    alignas(64) T rows[kBlock][kBlock] = {};
+    constexpr SignTable() {
+      for (uint64_t z = 0; z < kBlock; ++z) {
+        for (uint64_t i = 0; i < kBlock; ++i) rows[z][i] = __builtin_parityll(z & i) ? -1 : 1;
+      }
+    }
+  };
+  static constexpr SignTable kSigns{};
+  static constexpr T kPlusMinus[2] = {1, -1};
+
+  template <int kFlip>
+  struct FlipLanes {
+    static constexpr int at(int lane) { return lane ^ kFlip; }
+  };
+
+  template <int kFlip>
+  static ADJOINT_INLINE Vector load_flipped(const T* from, uint64_t index, uint64_t x) {
+    Vector v = Lanes::load(from + (index ^ (x & ~uint64_t{W - 1})));
+    return Lanes::template shuffle<FlipLanes<kFlip>>(v, v);
+  }
+
+  // A shuffle must be known when compiling, so each pattern of lane flips has its own loop.
+  template <int kFlip, class Work>
+  static ADJOINT_INLINE void with_lane_flip(const PauliGroups& groups, size_t g, uint64_t begin,
+                                            uint64_t end, const Work& work) {
+    if (groups.x[g] % W == kFlip) {
+      work.template run<kFlip>(groups.x[g], groups.z.data(), groups.first_word[g],
+                               groups.first_word[g + 1], begin, end);
+    } else if constexpr (kFlip + 1 < W) {
+      with_lane_flip<kFlip + 1>(groups, g, begin, end, work);
+    }
+  }
+
+  struct Apply {
+    const T *weights, *in;
+    T* out;
+
+    template <int kFlip>
+    void run(uint64_t x, const uint64_t* z, size_t first, size_t last, uint64_t begin,
+             uint64_t end) const {
+      const T *const weights = this->weights, *const in = this->in;
+      T* const out = this->out;
+      for (uint64_t block = begin; block < end; block += kBlock) {
+        Vector factor[B] = {};
+        for (size_t word = first; word < last; ++word) {
+          T weight = weights[word] * kPlusMinus[__builtin_parityll(block & z[word])];
+          const T* signs = kSigns.rows[z[word] % kBlock];
+          for (int v = 0; v < B; ++v) factor[v] += weight * Lanes::load(signs + v * W);
+        }
+        for (int v = 0; v < B; ++v) {
+          uint64_t at = block + v * W;
+          Lanes::store(out + at,
+                       Lanes::load(out + at) + factor[v] * load_flipped<kFlip>(in, at, x));
+        }
+      }
+    }
+  };
+
+  struct Overlap {
+    const T *left, *right;
+    double* sums;
+
+    template <int kFlip>
+    void run(uint64_t x, const uint64_t* z, size_t first, size_t last, uint64_t begin,
+             uint64_t end) const {
+      constexpr size_t kAtOnce = 64;
+      for (; first < last; first += kAtOnce) {
+        const size_t count = std::min(kAtOnce, last - first);
+        Vector totals[kAtOnce];
+        for (size_t word = 0; word < count; ++word) totals[word] = Vector{};
+        for (uint64_t block = begin; block < end; block += kBlock) {
+          Vector products[B];
+          for (int v = 0; v < B; ++v) {
+            uint64_t at = block + v * W;
+            products[v] = Lanes::load(left + at) * load_flipped<kFlip>(right, at, x);
+          }
+          for (size_t word = 0; word < count; ++word) {
+            const T* signs = kSigns.rows[z[first + word] % kBlock];
+            Vector halves[2] = {};
+            for (int v = 0; v < B; ++v) halves[v % 2] += products[v] * Lanes::load(signs + v * W);
+            totals[word] +=
+                kPlusMinus[__builtin_parityll(block & z[first + word])] * (halves[0] + halves[1]);
+          }
+        }
+        for (size_t word = 0; word < count; ++word) sums[first + word] += Lanes::sum(totals[word]);
+      }
+    }
+  };
+};

@@ -1,0 +1,155 @@
+// One tile through one stage: gather it from the state, run every pass, and scatter it back.
+
+template <class T, int W>
+class Tile {
+  using C = Cell<T, W>;
+  using Lanes = Simd<T, W>;
+  using Complex = std::complex<T>;
+
+ public:
+  static void forward(const TileJob<T>& job) {
+    Tile tile(job);
+    C* state = tile.slot(0);
+    tile.template gather<false>(job.state, nullptr, state);
+    for (const Pass& pass : job.stage->passes) {
+      if (tile.enters(pass)) tile.apply(pass, state);
+    }
+    tile.template scatter<false>(state, &job.stage->final_order, job.state);
+  }
+
+  static void backward(const TileJob<T>& job) {
+    const Stage& stage = *job.stage;
+    for (int64_t first = 0; first < job.costate_count; first += kCostateGroup) {
+      int count = std::min<int64_t>(kCostateGroup, job.costate_count - first);
+      Complex* costates = job.costates + first * job.state_size;
+      Tile tile(job);
+      tile.template gather<false>(job.state, &stage.final_order, tile.slot(0));
+      for (int k = 0; k < count; ++k) {
+        tile.template gather<true>(costates + k * job.state_size, &stage.final_order,
+                                   tile.slot(k + 1));
+      }
+      for (auto pass = stage.passes.rbegin(); pass != stage.passes.rend(); ++pass) {
+        if (tile.enters(*pass)) tile.reverse(*pass, count, job.sums + first * stage.sum_count);
+      }
+      for (int k = 0; k < count; ++k) {
+        tile.template scatter<true>(tile.slot(k + 1), nullptr, costates + k * job.state_size);
+      }
+      if (first + count == job.costate_count) {
+        tile.template scatter<false>(tile.slot(0), nullptr, job.state);
+      }
+    }
+  }
+
+ private:
+  explicit Tile(const TileJob<T>& job)
+      : job_(job), stage_(*job.stage), cells_(stage_.final_order.count) {}
+
+  // Scratch holds room for a dense group, then the state's tile, then the costates' tiles.
+  C* slot(int index) const {
+    return (C*)((char*)job_.scratch + (index + 1) * (cells_ * sizeof(C) + kTileGapBytes));
+  }
+
+  bool enters(const Pass& pass) {
+    if ((job_.origin & pass.outer_mask) != pass.outer_value) return false;
+    if (pass.kind == Kind::kShift) shift_ ^= pass.partner;
+    return pass.kind != Kind::kShift;
+  }
+
+  void apply(const Pass& pass, C* tile) const {
+    const Complex* m = job_.coefficients + pass.first_coefficient;
+    if (pass.kind == Kind::kFlip) return apply_flip(pass, shift_, tile);
+    if (pass.kind == Kind::kDense) return apply_dense(pass, m, shift_, tile, slot(-1));
+    if (pass.kind == Kind::kDiagonal) {
+      return diagonal_pass<T, W, true, false>(pass, m, job_.origin, shift_, tile, nullptr, nullptr);
+    }
+    switch (pass.form) {
+      case Form::kGeneral: return apply_pair<T, W, Form::kGeneral>(pass, m, shift_, tile);
+      case Form::kSpecial: return apply_pair<T, W, Form::kSpecial>(pass, m, shift_, tile);
+      case Form::kReal: return apply_pair<T, W, Form::kReal>(pass, m, shift_, tile);
+      case Form::kImaginary: return apply_pair<T, W, Form::kImaginary>(pass, m, shift_, tile);
+    }
+  }
+
+  void reverse(const Pass& pass, int costates, std::complex<double>* all_sums) const {
+    if (!pass.trained || pass.kind == Kind::kDense) apply(pass, slot(0));
+    for (int k = 0; k < costates; ++k) {
+      if (!pass.trained) {
+        apply(pass, slot(k + 1));
+        continue;
+      }
+      std::complex<double>* sums = all_sums + k * stage_.sum_count + pass.first_sum;
+      if (pass.kind == Kind::kDense) {
+        sum_dense(pass, shift_, slot(0), slot(k + 1), sums);
+        apply(pass, slot(k + 1));
+      } else if (k + 1 < costates) {
+        reverse_fused<false>(pass, slot(k + 1), sums);
+      } else {
+        reverse_fused<true>(pass, slot(k + 1), sums);
+      }
+    }
+  }
+
+  template <bool kUndo>
+  void reverse_fused(const Pass& pass, C* costate, std::complex<double>* sums) const {
+    const Complex* m = job_.coefficients + pass.first_coefficient;
+    C* state = slot(0);
+    if (pass.kind == Kind::kDiagonal) {
+      return diagonal_pass<T, W, kUndo, true>(pass, m, job_.origin, shift_, state, costate, sums);
+    }
+    switch (pass.form) {
+      case Form::kGeneral:
+        return reverse_pair<T, W, Form::kGeneral, kUndo>(pass, m, shift_, state, costate, sums);
+      case Form::kSpecial:
+        return reverse_pair<T, W, Form::kSpecial, kUndo>(pass, m, shift_, state, costate, sums);
+      case Form::kReal:
+        return reverse_pair<T, W, Form::kReal, kUndo>(pass, m, shift_, state, costate, sums);
+      case Form::kImaginary:
+        return reverse_pair<T, W, Form::kImaginary, kUndo>(pass, m, shift_, state, costate, sums);
+    }
+  }
+
+  // `order` gives the cell of each index in turn; without one, cells are in index order.
+  template <bool kConjugate>
+  void gather(const Complex* state, const Walk* order, C* __restrict tile) const {
+    const CellMover<T, W> mover(stage_);
+    const uint64_t inner = stage_.inner_mask;
+    state += job_.origin;
+    uint64_t index = 0;
+    for (uint32_t seen = 0, at = 0, cells = cells_; seen < cells;) {
+      C cell = mover.load(state + index);
+      tile[at] = {cell.re, kConjugate ? -cell.im : cell.im};
+      index = next_within(index, inner), ++seen;
+      at = order ? at ^ order->step(seen) : seen;
+    }
+  }
+
+  template <bool kConjugate>
+  void scatter(const C* __restrict tile, const Walk* order, Complex* state) const {
+    const CellMover<T, W> mover(stage_);
+    const uint64_t inner = stage_.inner_mask;
+    state += job_.origin;
+    uint64_t index = 0;
+    for (uint32_t seen = 0, at = 0, cells = cells_, shift = shift_; seen < cells;) {
+      C cell = tile[at ^ shift];
+      mover.store(state + index, {cell.re, kConjugate ? -cell.im : cell.im});
+      index = next_within(index, inner), ++seen;
+      at = order ? at ^ order->step(seen) : seen;
+    }
+  }
+
+  const TileJob<T>& job_;
+  const Stage& stage_;
+  const uint32_t cells_;
+  uint32_t shift_ = 0;  // xor to every address, from the X gates folded so far
+};
+
+// A state too small to spare qubits for lanes runs the same code, one lane wide.
+template <class T, int W>
+void forward_tile(const TileJob<T>& job) {
+  job.stage->lane_mask ? Tile<T, W>::forward(job) : Tile<T, 1>::forward(job);
+}
+
+template <class T, int W>
+void backward_tile(const TileJob<T>& job) {
+  job.stage->lane_mask ? Tile<T, W>::backward(job) : Tile<T, 1>::backward(job);
+}
