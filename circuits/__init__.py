@@ -61,6 +61,7 @@ from ._matrix_observables import Hermitian, Projector, SparseHamiltonian
 from ._measurements import Counts, Expval, Overlap, Probs, Sample, State, Var
 from ._observable import Observable
 from ._pauli_sum import PauliSum
+from .interop._hamiltonian import read_hamiltonian
 
 __all__ = [
     "CNOT",
@@ -135,6 +136,7 @@ __all__ = [
     "overlap",
     "probs",
     "qaoa",
+    "read_hamiltonian",
     "repeat",
     "sample",
     "singles_doubles",
