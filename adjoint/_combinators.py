@@ -52,9 +52,9 @@ class Chain(Segment):
         y, y_bar = y_out, y_out_bar
         bars: list[Any] = [None] * len(flags)
         for i in reversed(range(first, len(flags))):
-            seen_bar = None if observed_bar is None else observed_bar[i]
+            seen_bar, kept = (None if each is None else each[i] for each in (observed_bar, saved))
             y, y_bar, bars[i] = self.segments[i].backward(
-                y, y_bar, seen_bar, saved[i], Wanted(flags[i], wanted.state or i > first)
+                y, y_bar, seen_bar, kept, Wanted(flags[i], wanted.state or i > first)
             )
         return y, y_bar, Chain(tuple(bars))
 

@@ -90,6 +90,7 @@ class Blocks:
         self.angle_count = sum(len(op.type.angles) for op in operations)
         self.matrix_count = sum(op.matrix_size for op in operations)
         self._matrices: list[_Matrix] = []
+        self._tables = functools.cache(self._tabulate)
         self._parts: list[tuple[Part, int]] = []
         self._constant_rows: dict[Any, int] = {}
         self._first_angles: dict[GateType, list[int]] = defaultdict(list)
@@ -166,16 +167,18 @@ class Blocks:
         """All matrix entries, in the dtype of `matrices`."""
         sections = [self._matrix_entries(angles, matrices)] if self._matrices else []
         if self._parts:
-            parts, positions = zip(*self._parts, strict=True)
-            constant, cosine, sine = (
-                np.array([getattr(part, name) for part in parts], matrices.dtype)
-                for name in ("constant", "cosine", "sine")
-            )
-            scales = np.array([part.scale for part in parts], angles.dtype)
-            turned = take(jnp.pad(angles, (0, 1)), np.array(positions)) * scales
+            positions, scales, table = self._tables(matrices.dtype)
+            constant, cosine, sine = jnp.asarray(table)
+            turned = take(jnp.pad(angles, (0, 1)), positions) * scales
             cos, sin = (f(turned)[:, None].astype(matrices.dtype) for f in (jnp.cos, jnp.sin))
             sections.append((constant + cosine * cos + sine * sin).reshape(-1))
         return jnp.concatenate(sections) if sections else matrices
+
+    def _tabulate(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        parts, positions = zip(*self._parts, strict=True)
+        rows = np.array([(part.constant, part.cosine, part.sine) for part in parts], dtype)
+        scales = np.array([part.scale for part in parts], np.finfo(dtype).dtype)
+        return np.array(positions), scales, np.ascontiguousarray(rows.swapaxes(0, 1))
 
     def _matrix_entries(self, angles: jax.Array, matrices: jax.Array) -> jax.Array:
         sections = [matrices]

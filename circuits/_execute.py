@@ -19,13 +19,15 @@ from ._backend import Backend
 from ._blocks import blocks_of
 from ._checks import Fault, check_shape, norm_fault, poison
 from ._circuit import Circuit
+from ._energy import Energy
 from ._evolve import Pulse
 from ._gate import PREPARATIONS, Gate, Operation
 from ._gate_run import GateRun, statevectors_needed
 from ._gate_table import GATES
 from ._indexing import leading, reorder
-from ._measurements import Measurement, drawn_results, exact_results
+from ._measurements import Expval, Measurement, drawn_results, exact_results
 from ._memory import available_bytes, check_fits
+from ._pauli_sum import PauliSum
 from ._register import Register
 
 # A Jacobian keeps about this much in costates at once, but never fewer than share an undo.
@@ -73,12 +75,14 @@ def execute(
 
     exact = [one for one in measurements if one.shots is None]
     drawn = [one for one in measurements if one.shots is not None]
-    observers = (
-        observer(Observe, exact_results, exact),
-        observer(_Draw, drawn_results, (drawn, key)),
-    )
+    before = Chain((*segments, observer(_Draw, drawn_results, (drawn, key))))
+    program: Segment
+    if (lone := _lone_pauli_sum(exact)) is not None:
+        program = Energy(before, lone._weights(dtype), lone._words, register)
+    else:
+        program = Chain((before, observer(Observe, exact_results, exact)))
     chunk = _costates_at_once(state_like, sum(one._result_size(qubits) for one in exact))
-    _, (*of_gates, of_exact, of_drawn) = sweep(Chain((*segments, *observers)), start, chunk=chunk)
+    _, ((*of_gates, of_drawn), of_exact) = sweep(program, start, chunk=chunk)
 
     results = [(of_exact if one.shots is None else of_drawn).pop(0) for one in measurements]
     faults = _faults(*jax.lax.stop_gradient((gates, measurements, initial_state)))
@@ -88,6 +92,11 @@ def execute(
         else:
             faults.append(Pulse.solve_fault(observed))
     return poison(results, faults), faults
+
+
+def _lone_pauli_sum(exact: Sequence[Measurement]) -> PauliSum | None:
+    observable = exact[0].observable if len(exact) == 1 and isinstance(exact[0], Expval) else None
+    return observable if isinstance(observable, PauliSum) and len(observable) else None
 
 
 def _check_leaves(gates: Gate) -> None:

@@ -1,6 +1,5 @@
 """A run of gates as a segment of the engine, on either back end."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -16,6 +15,7 @@ from ._blocks import Blocks
 from ._checks import Fault, tolerance
 from ._memory import check_fits
 from ._pool import Pool
+from ._xla_stages import plan_runs
 from .native import _gates as native
 
 
@@ -58,15 +58,16 @@ class GateRun(Segment):
 
     def apply(self, entries: jax.Array, y: jax.Array | None) -> jax.Array:
         if self.backend.kernel is None:
-            return _xla.forward(self.blocks, entries, y)
+            return _xla.forward(plan_runs(self.blocks, self.from_zero), entries, y)
         return native.forward(self.backend, self.blocks, entries, y)
 
     def undo(
         self, trained: bytes, to_start: bool, entries: jax.Array, y: jax.Array, y_bar: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        on_kernel = functools.partial(native.backward, self.backend, self.from_zero)
-        backward = _xla.backward if self.backend.kernel is None else on_kernel
-        return backward(self.blocks, trained, to_start, entries, y, y_bar)
+        arguments = trained, to_start, entries, y, y_bar
+        if self.backend.kernel is None:
+            return _xla.backward(plan_runs(self.blocks, self.from_zero), *arguments)
+        return native.backward(self.backend, self.from_zero, self.blocks, *arguments)
 
     def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
         return self.apply(self.entries(), y), None

@@ -133,7 +133,7 @@ _ROWS = [
     GateType("PauliX", 1, (), [flip(0)]),
     GateType("PauliY", 1, (), [_y(0)]),
     GateType("PauliZ", 1, (), [fixed_phase(-1, 0)]),
-    GateType("Hadamard", 1, (), [fixed([_HALF, _HALF, _HALF, -_HALF], Form.REAL, 0)]),
+    GateType("Hadamard", 1, (), [fixed([_HALF, -_HALF, _HALF, _HALF], Form.REAL, 0), flip(0)]),
     GateType("S", 1, (), [fixed_phase(1j, 0)]),
     GateType("T", 1, (), [fixed_phase(cmath.exp(0.25j * math.pi), 0)]),
     GateType(

@@ -30,6 +30,7 @@ class Form(enum.IntEnum):
     SPECIAL = 1
     """Unitary with determinant 1."""
     REAL = 2
+    """A rotation about Y."""
     IMAGINARY = 3
     """A rotation about X."""
 

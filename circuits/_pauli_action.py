@@ -20,8 +20,18 @@ from jax.interpreters import ad
 
 from . import _xla_pauli
 from ._backend import Backend
-from ._primitive import batch_sizes, define_primitive, fold_batch, like, over_samples
+from ._primitive import (
+    batch_sizes,
+    define_primitive,
+    differentiate_as,
+    fold_batch,
+    like,
+    one_row,
+    over_samples,
+)
 from ._words import Word
+
+Rule = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,14 +50,14 @@ class _Call:
         """The weights of the transposed sum. Y is antisymmetric."""
         return weights * self.signs((1, 3), weights.dtype)
 
-    def on_kernel(self, name: str, result: Any, *operands: jax.Array) -> jax.Array:
+    def on_kernel(self, name: str, results: Sequence[Any], *operands: jax.Array) -> Any:
         # The kernel's lowest bit tells real from imaginary: Z there conjugates, and ZX is -i.
         masks = [
             (word.x << 1 | odd, word.z << 1 | odd ^ self.conjugate)
             for word in self.words
             for odd in [word.y_count % 2]
         ]
-        handler = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(result.shape, result.dtype))
+        handler = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in results])
         width = np.int64(self.backend.vector_bytes)
         return handler(*operands, vector_bytes=width, words=np.array(masks, np.int64).ravel())
 
@@ -64,15 +74,24 @@ def _overlap_shape(left: Any, right: Any, *, call: _Call) -> Any:
     return like((_samples(left, right), len(call.words)), jnp.finfo(left.dtype).dtype, left, right)
 
 
-def _apply_on_kernel(weights: jax.Array, state: jax.Array, *, call: _Call) -> jax.Array:
-    result = _apply_shape(jax.typeof(weights), jax.typeof(state), call=call)
+def _energy_shapes(weights: Any, state: Any, *, call: _Call) -> list[Any]:
+    image = _apply_shape(weights, state, call=call)
+    return [image, like((image.shape[0], 1), weights.dtype, weights, state)]
+
+
+def _energy_on_kernel(weights: jax.Array, state: jax.Array, *, call: _Call) -> Any:
+    results = _energy_shapes(jax.typeof(weights), jax.typeof(state), call=call)
     signed = weights * call.signs((2, 3), weights.dtype)
-    return call.on_kernel("adjoint_pauli_apply", result, signed, state)
+    return call.on_kernel("adjoint_pauli_apply", results, signed, state)
+
+
+def _apply_on_kernel(weights: jax.Array, state: jax.Array, *, call: _Call) -> jax.Array:
+    return _energy_on_kernel(weights, state, call=call)[0]
 
 
 def _overlap_on_kernel(left: jax.Array, right: jax.Array, *, call: _Call) -> jax.Array:
     result = _overlap_shape(jax.typeof(left), jax.typeof(right), call=call)
-    overlaps = call.on_kernel("adjoint_pauli_overlap", result, left, right)
+    (overlaps,) = call.on_kernel("adjoint_pauli_overlap", [result], left, right)
     return overlaps * call.signs((2, 3), overlaps.dtype)
 
 
@@ -86,32 +105,40 @@ def _overlap_on_xla(left: jax.Array, right: jax.Array, *, call: _Call) -> jax.Ar
     return over_samples(functools.partial(_xla_pauli.overlap, call.words), left, right)
 
 
-def _define(
-    name: str, shape: Callable[..., Any], on_kernel: Callable[..., Any], on_xla: Callable[..., Any]
-) -> Any:
-    def on_cpu(*operands: jax.Array, call: _Call) -> jax.Array:
+def _energy_by_parts(weights: jax.Array, state: jax.Array, *, call: _Call) -> list[jax.Array]:
+    image = _apply_p.bind(weights, state, call=call)
+    return [image, jnp.sum((image * state).real, axis=1, keepdims=True)]
+
+
+def _define(name: str, shapes: Rule, on_kernel: Rule, on_xla: Rule, many: bool = False) -> Any:
+    def on_cpu(*operands: jax.Array, call: _Call) -> Any:
         return (on_xla if call.backend.kernel is None else on_kernel)(*operands, call=call)
 
-    def elsewhere(*operands: jax.Array, call: _Call) -> jax.Array:
+    def elsewhere(*operands: jax.Array, call: _Call) -> Any:
         call.backend.require_cpu()
         return on_xla(*operands, call=call)
 
     def batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, call: _Call) -> Any:
         size, samples = batch_sizes(operands, axes)
-        pairs = zip(operands, axes, strict=True)
-        result = primitive.bind(
-            *(fold_batch(*pair, size, samples, True) for pair in pairs), call=call
-        )
-        return result.reshape(size, samples, result.shape[1]), 0
+        folded = [
+            fold_batch(*pair, size, samples, True) for pair in zip(operands, axes, strict=True)
+        ]
+        results = primitive.bind(*folded, call=call)
+        unfolded = jax.tree.map(lambda rows: rows.reshape(size, samples, rows.shape[1]), results)
+        return unfolded, jax.tree.map(lambda _: 0, results)
 
     primitive = define_primitive(
-        name, shapes=shape, on_cpu=on_cpu, elsewhere=elsewhere, batch=batch
+        name, shapes=shapes, on_cpu=on_cpu, elsewhere=elsewhere, batch=batch, multiple_results=many
     )
     return primitive
 
 
 _apply_p = _define("adjoint_pauli_apply", _apply_shape, _apply_on_kernel, _apply_on_xla)
 _overlap_p = _define("adjoint_pauli_overlap", _overlap_shape, _overlap_on_kernel, _overlap_on_xla)
+_energy_p = _define(
+    "adjoint_energy", _energy_shapes, _energy_on_kernel, _energy_by_parts, many=True
+)
+differentiate_as(_energy_p, _energy_by_parts)
 
 
 def _weights_bar(bar: jax.Array, state: jax.Array, call: _Call) -> jax.Array:
@@ -156,14 +183,23 @@ def apply_words(
     backend: Backend, words: tuple[Word, ...], weights: jax.Array, state: jax.Array
 ) -> jax.Array:
     """The sum of `weight * word`, on the state. Words are over index bits, and weights real."""
-    return _apply_p.bind(weights[None], state[None], call=_Call(backend, words))[0]
+    return _apply_p.bind(one_row(weights), one_row(state), call=_Call(backend, words)).reshape(-1)
+
+
+def costate_and_energy(
+    backend: Backend, words: tuple[Word, ...], weights: jax.Array, state: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The conjugate of `apply_words`, and the sum's expectation, from one pass over the state."""
+    call = _Call(backend, words, conjugate=True)
+    costate, energy = _energy_p.bind(one_row(weights), one_row(state), call=call)
+    return costate.reshape(-1), energy.reshape(())
 
 
 def word_overlaps(
     backend: Backend, words: tuple[Word, ...], left: jax.Array, right: jax.Array
 ) -> jax.Array:
     """The real part of `<left|word|right>`, for each word."""
-    return _overlap_p.bind(left[None], right[None], call=_Call(backend, words))[0]
+    return _overlap_p.bind(one_row(left), one_row(right), call=_Call(backend, words)).reshape(-1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -4,12 +4,14 @@
 lowering is chosen late, so each program pays for the one that it runs on.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 
 def define_primitive(
@@ -32,6 +34,16 @@ def define_primitive(
     return primitive
 
 
+def differentiate_as(primitive: Primitive, fn: Callable[..., Any]) -> None:
+    """Give a primitive the derivatives of `fn`, which computes the same by other means."""
+
+    def jvp(primals: Any, tangents: Any, *, call: Any) -> Any:
+        filled = tuple(map(ad.instantiate_zeros, tangents))
+        return jax.jvp(functools.partial(fn, call=call), tuple(primals), filled)
+
+    ad.primitive_jvps[primitive] = jvp
+
+
 def fold_batch(
     operand: jax.Array, axis: int | None, size: int, samples: int, shared: bool
 ) -> jax.Array:
@@ -41,9 +53,14 @@ def fold_batch(
     """
     if axis is None and shared and len(operand) == 1:
         return operand
-    operand = operand[None] if axis is None else jax.numpy.moveaxis(operand, axis, 0)
+    operand = operand[None] if axis is None else jnp.moveaxis(operand, axis, 0)
     rest = operand.shape[2:]
-    return jax.numpy.broadcast_to(operand, (size, samples, *rest)).reshape(size * samples, *rest)
+    return jnp.broadcast_to(operand, (size, samples, *rest)).reshape(size * samples, *rest)
+
+
+def one_row(vector: jax.Array) -> jax.Array:
+    """As a single sample. A reshape is free, where XLA may copy for `vector[None]`."""
+    return vector.reshape(1, len(vector))
 
 
 def batch_sizes(operands: Any, axes: Any) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ._backend import Backend
 from ._indexing import apply_matrix, index_dtype, leading, reorder
-from ._pauli_action import apply_words, quadratic_form, word_overlaps
+from ._pauli_action import apply_words, costate_and_energy, quadratic_form, word_overlaps
 from ._words import Word
 
 Csr = tuple[jax.Array, jax.Array, jax.Array]
@@ -41,12 +41,18 @@ class Register:
 
     def apply_words(self, words: Sequence[Word], weights: jax.Array, state: jax.Array) -> jax.Array:
         """The sum of `weight * word`, for real weights."""
-        placed = tuple(word.moved(self.places) for word in words)
-        return apply_words(self.backend, placed, weights, state)
+        return apply_words(self.backend, self._placed(words), weights, state)
+
+    def costate_and_energy(
+        self, words: Sequence[Word], weights: jax.Array, state: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The conjugate of `apply_words`, and the expectation of that sum."""
+        return costate_and_energy(self.backend, self._placed(words), weights, state)
 
     def expect_words(self, words: Sequence[Word], state: jax.Array) -> jax.Array:
-        placed = tuple(word.moved(self.places) for word in words)
-        return quadratic_form(functools.partial(word_overlaps, self.backend, placed), state)
+        return quadratic_form(
+            functools.partial(word_overlaps, self.backend, self._placed(words)), state
+        )
 
     def apply_sparse(self, matrix: Csr, wires: Sequence[int], state: jax.Array) -> jax.Array:
         values, columns, starts = matrix
@@ -74,6 +80,9 @@ class Register:
     def sample(self, key: jax.Array, shots: int, state: jax.Array) -> jax.Array:
         """A row of bits for each shot, with a column for each wire."""
         return draw_bits(key, shots, state.real**2 + state.imag**2)
+
+    def _placed(self, words: Sequence[Word]) -> tuple[Word, ...]:
+        return tuple(word.moved(self.places) for word in words)
 
     def _rows(self, wires: Sequence[int], state: jax.Array) -> jax.Array:
         count = len(self.wires)

@@ -5,6 +5,7 @@ Between stages the state stays in the last stage's order of bits, which halves t
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,35 +17,28 @@ import numpy as np
 from .._combinators import Chain, Scan
 from .._segment import Segment, Wanted
 from .._trees import PyTree
-from ._blocks import Blocks
 from ._indexing import HIGHEST, MOST_BRANCHES, gather, index_dtype, leading, reorder, spread_bits
 from ._pool import take
-from ._xla_stages import StageRun, plan_runs
-
-Front = tuple[int, ...]
-"""The bits that lead in an order of bits."""
+from ._xla_stages import Order, Plan, StageRun
 
 
 @dataclasses.dataclass(frozen=True)
 class _Moves:
     """The distinct changes of order in one loop."""
 
-    qubits: int
-    pairs: tuple[tuple[Front, Front], ...]
+    pairs: tuple[tuple[Order, Order], ...]
 
     def apply(self, which: jax.Array, states: PyTree, back: bool) -> PyTree:
-        orders = [
-            [leading(front, self.qubits) for front in (pair[::-1] if back else pair)]
-            for pair in self.pairs
-        ]
+        orders = [pair[::-1] if back else pair for pair in self.pairs]
+        qubits = len(orders[0][0])
         if len(orders) <= MOST_BRANCHES:
             branches = [
                 functools.partial(jax.tree.map, functools.partial(reorder, old=old, new=new))
                 for old, new in orders
             ]
             return jax.lax.switch(which, branches, states)
-        places = [[self.qubits - 1 - old.index(bit) for bit in new] for old, new in orders]
-        index = spread_bits(jnp.asarray(np.array(places, index_dtype(self.qubits)))[which])
+        places = [[qubits - 1 - old.index(bit) for bit in new] for old, new in orders]
+        index = spread_bits(jnp.asarray(np.array(places, index_dtype(qubits)))[which])
         return jax.tree.map(lambda state: gather(state, index), states)
 
 
@@ -59,6 +53,21 @@ class _Reorder(Segment):
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
         return *self.moves.apply(self.which, (y_out, y_out_bar), back=True), None
+
+
+class _Wake(Segment):
+    """Adds wires in |0> as the highest bits. Backward, the rest of the costate plays no part."""
+
+    count: int = eqx.field(static=True)
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        return jnp.pad(y, (0, (y.size << self.count) - y.size)), None, None
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        size = y_out.size >> self.count
+        return y_out[:size], y_out_bar[:size], None
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -135,19 +144,27 @@ class _Multiply(Segment):
         return y, self._apply(matrix.T, y_out_bar), self_bar
 
 
-def _program(blocks: Blocks, entries: jax.Array, skip: int = 0) -> Chain:
+def _program(plan: Plan, entries: jax.Array, skip: int = 0) -> Chain:
     """All but the first `skip` stages, from the order that those leave to the usual one."""
     segments: list[Segment] = []
-    front: Front = ()
-    for run in plan_runs(blocks):
-        pairs = list(zip([front, *run.bits], run.bits, strict=False))[skip:]
+    usual = tuple(leading((), plan.qubits))
+    order: Order = () if plan.from_zero else usual
+
+    def wake(new: Order) -> Order:
+        asleep = tuple(bit for bit in new if bit not in order)
+        if asleep and not skip:
+            segments.append(_Wake(len(asleep)))
+        return asleep + order if order else new
+
+    for run in plan.runs:
+        pairs = list(itertools.pairwise([wake(run.orders[0]), *run.orders]))[skip:]
         rows = slice(skip, None)
-        front, skip = run.bits[-1], max(0, skip - len(run.bits))
+        order, skip = run.orders[-1], max(0, skip - len(run.orders))
         if not pairs:
             continue
         number = {pair: i for i, pair in enumerate(dict.fromkeys(pairs))}
         which = jnp.asarray(np.array([number[pair] for pair in pairs], np.int32))
-        controls = run.controls[rows].astype(index_dtype(blocks.qubits))
+        controls = run.controls[rows].astype(index_dtype(plan.qubits))
         multiply = _Multiply(
             take(entries, run.entry_positions[rows]),
             jnp.asarray(run.block_templates[rows]),
@@ -155,26 +172,18 @@ def _program(blocks: Blocks, entries: jax.Array, skip: int = 0) -> Chain:
             jnp.asarray(controls) if controls.any() else None,
             run,
         )
-        segments.append(
-            Scan.over(Chain((_Reorder(which, _Moves(blocks.qubits, tuple(number))), multiply)))
-        )
-    return Chain(
-        (*segments, _Reorder(jnp.zeros((), np.int32), _Moves(blocks.qubits, ((front, ()),))))
-    )
+        segments.append(Scan.over(Chain((_Reorder(which, _Moves(tuple(number))), multiply))))
+    last = _Reorder(jnp.zeros((), np.int32), _Moves(((wake(usual), usual),)))
+    return Chain((*segments, last))
 
 
-def zero_state(qubits: int, dtype: Any) -> jax.Array:
-    return (jnp.arange(2**qubits, dtype=index_dtype(qubits)) == 0).astype(dtype)
-
-
-def forward(blocks: Blocks, entries: jax.Array, state: jax.Array | None) -> jax.Array:
-    """The state after the blocks. `None` stands for |0...0>."""
-    start = zero_state(blocks.qubits, entries.dtype) if state is None else state
-    return _program(blocks, entries).run(start)[0]
+def forward(plan: Plan, entries: jax.Array, state: jax.Array | None) -> jax.Array:
+    """The state after the blocks. A plan that starts from zero takes `None`."""
+    return _program(plan, entries).run(jnp.ones(1, entries.dtype) if state is None else state)[0]
 
 
 def backward(
-    blocks: Blocks,
+    plan: Plan,
     trained: bytes,
     to_start: bool,
     entries: jax.Array,
@@ -184,16 +193,17 @@ def backward(
     """The state and costate before the blocks, if asked `to_start`, and the entries' cotangent."""
     stage_trained = [
         any(1 in trained[span.start : span.stop] for span in inputs)
-        for run in plan_runs(blocks)
+        for run in plan.runs
         for inputs in run.inputs
     ]
     skip = 0 if to_start else [*stage_trained, True].index(True)
-    program = _program(blocks, entries, skip)
+    program = _program(plan, entries, skip)
     flags = jax.tree.map(lambda leaf: any(stage_trained) and eqx.is_inexact_array(leaf), program)
-    saved = eqx.filter_eval_shape(lambda: program.forward(state)[2])
-    state, costate, program_bar = program.backward(state, costate, None, saved, Wanted(flags, True))
+    *before, program_bar = program.backward(state, costate, None, None, Wanted(flags, True))
 
     def parameters(entries: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(eqx.filter(_program(blocks, entries, skip), flags))
+        return jax.tree.leaves(eqx.filter(_program(plan, entries, skip), flags))
 
-    return state, costate, *jax.vjp(parameters, entries)[1](jax.tree.leaves(program_bar))
+    (entries_bar,) = jax.vjp(parameters, entries)[1](jax.tree.leaves(program_bar))
+    state, costate = before if to_start else (state, costate)
+    return state, costate, entries_bar

@@ -3,17 +3,25 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ._blocks import Block, Blocks, bits_of, mask_of
+from ._light_cone import plan_phases
 from ._parts import Kind
 from ._planner import Footprint, plan_stages
 
 # In a template, an index into the block's entries, or one of these two.
 ZERO, ONE = -2, -1
 _WIDEST_FUSED = 5
+# From here on a pass over the state takes long enough to pay for more planning and compiling.
+_LARGE_FROM_QUBITS = 17
+
+Order = tuple[int, ...]
+"""The bits of a flat state's index, from its highest place."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,8 +34,8 @@ class StageRun:
 
     width: int
     diagonal: bool
-    bits: tuple[tuple[int, ...], ...]
-    """Each stage's bits, from the highest."""
+    orders: tuple[Order, ...]
+    """How each stage sees the state. Bits that are left out are known to be 0."""
     entry_positions: np.ndarray
     """Where the entries of a stage's blocks lie among all the entries."""
     templates: np.ndarray
@@ -47,41 +55,56 @@ def _stage_width(blocks: Blocks) -> int:
     return min(blocks.qubits, max(usual, widest))
 
 
+class Plan(NamedTuple):
+    qubits: int
+    from_zero: bool
+    runs: list[StageRun]
+
+
 @functools.lru_cache(maxsize=64)
-def plan_runs(blocks: Blocks) -> list[StageRun]:
-    width = _stage_width(blocks)
+def plan_runs(blocks: Blocks, from_zero: bool) -> Plan:
+    width, large = _stage_width(blocks), blocks.qubits >= _LARGE_FROM_QUBITS
     # Every wire meets some stage anyway, so blocks on one wire should not sway the choice.
     footprints = [
         Footprint(b.moves, b.support, b.support, 1.0 if b.support.bit_count() > 1 else 0.05)
         for b in blocks.blocks
     ]
-    planned = plan_stages(
-        footprints,
-        lambda bits: bits.bit_count() <= width,
-        search=blocks.qubits >= 18,
+    plan = functools.partial(
+        plan_stages,
+        fits=lambda bits: bits.bit_count() <= width,
+        search=large,
         most_members=6 * width,
     )
-    stages: list[tuple[int, list[Block]]] = []
-    for bits, members in planned:
-        own = [blocks.blocks[member] for member in members]
-        if bits.bit_count() <= width:
-            stages.append((_padded(bits, width, blocks.qubits), own))
-        else:
-            stages += [(_padded(block.targets, width, blocks.qubits), [block]) for block in own]
+    everything = (1 << blocks.qubits) - 1
+    live = 0 if from_zero else everything
+    runs = []
+    for phase in plan_phases(
+        footprints, plan, lambda _, stages: len(stages), 2 * (large and from_zero)
+    ):
+        live = _padded(
+            functools.reduce(operator.or_, (s.bits for s in phase), live), width, everything
+        )
+        stages: list[tuple[int, list[Block]]] = []
+        for bits, members in phase:
+            own = [blocks.blocks[member] for member in members]
+            if bits.bit_count() <= width:
+                stages.append((_padded(bits, width, live), own))
+            else:
+                stages += [(_padded(block.targets, width, live), [block]) for block in own]
+        for size, group in itertools.groupby(stages, functools.partial(_size, width)):
+            runs.append(_tabulate(live, *size, list(group)))
+    return Plan(blocks.qubits, from_zero, runs)
 
-    def size(stage: tuple[int, list[Block]]) -> tuple[int, bool]:
-        count = stage[0].bit_count()
-        return count, count > width and stage[1][0].kind == Kind.DIAGONAL
 
-    return [
-        _tabulate(blocks.qubits, *key, list(group))
-        for key, group in itertools.groupby(stages, size)
-    ]
+def _size(usual_width: int, stage: tuple[int, list[Block]]) -> tuple[int, bool]:
+    """A stage's width, and whether it is a diagonal too wide to write as a matrix."""
+    width = stage[0].bit_count()
+    return width, width > usual_width and stage[1][0].kind == Kind.DIAGONAL
 
 
-def _padded(bits: int, width: int, qubits: int) -> int:
+def _padded(bits: int, width: int, among: int) -> int:
     """Filled up with the highest other bits, which are the cheapest to bring to the front."""
-    others = bits_of((1 << qubits) - 1 & ~bits)[::-1]
+    others = bits_of(among & ~bits)[::-1]
     return bits | mask_of(others[: max(0, width - bits.bit_count())])
 
 
@@ -91,7 +114,7 @@ def _packed(value: int, bits: Sequence[int]) -> int:
 
 
 def _tabulate(
-    qubits: int, width: int, diagonal: bool, stages: list[tuple[int, list[Block]]]
+    live: int, width: int, diagonal: bool, stages: list[tuple[int, list[Block]]]
 ) -> StageRun:
     depth = max(len(own) for _, own in stages)
     most_entries = max(sum(block.entry_count for block in own) for _, own in stages)
@@ -118,7 +141,7 @@ def _tabulate(
             positions[row, offset:end] = np.arange(block.entry_count) + block.first_entry
             offset = end
         if own[0].controls & ~mask:
-            columns = bits_of((1 << qubits) - 1 & ~mask)
+            columns = bits_of(live & ~mask)
             controls[row] = (
                 _packed(own[0].controls, columns),
                 _packed(own[0].control_values, columns),
@@ -126,7 +149,7 @@ def _tabulate(
     return StageRun(
         width,
         diagonal,
-        tuple(tuple(bits_of(mask)[::-1]) for mask, _ in stages),
+        tuple((*bits_of(mask)[::-1], *bits_of(live & ~mask)[::-1]) for mask, _ in stages),
         positions,
         np.array(templates, np.int32),
         block_templates,

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._blocks import Blocks
-from .._parts import Kind
+from .._parts import Form, Kind
 from ._passes import Pass
 from ._tiling import TiledStage
+
+_ROTATIONS = len(Kind)
 
 
 def encode(
@@ -23,7 +25,8 @@ def encode(
         for one in stage.passes:
             is_trained = any(1 in trained[b.inputs.start : b.inputs.stop] for b in one.blocks)
             if started := started or is_trained:
-                passes.append([one.kind, one.form, is_trained, *_describe(one)])
+                kind = _ROTATIONS if one.side_by_side else one.kind
+                passes.append([kind, one.form, is_trained, *_describe(one)])
         if passes:
             encoded.append([stage.inner, stage.lanes, stage.outer, *_counted(passes)])
     return np.array([blocks.qubits, blocks.entry_count, *_counted(encoded)], np.int64)
@@ -36,6 +39,11 @@ def _counted(items: Sequence[Sequence[int]]) -> list[int]:
 def _describe(one: Pass) -> list[int]:
     """The bits that are fixed, their values, the targets, and then what the kind needs."""
     first = one.blocks[0]
+    if one.side_by_side:
+        turns = sorted(one.blocks, key=lambda block: block.form != Form.IMAGINARY)
+        about_x = sum(block.form == Form.IMAGINARY for block in turns)
+        wires = _counted([block.bits for block in reversed(turns)])
+        return [0, 0, one.support, *wires, about_x, *(block.first_entry for block in turns)]
     if one.kind == Kind.DIAGONAL:
         return _describe_diagonal(one)
     if one.kind == Kind.DENSE:

@@ -8,13 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
 
 from .. import _xla
 from .._backend import Backend
 from .._blocks import Blocks
 from .._memory import check_fits
-from .._primitive import batch_sizes, define_primitive, fold_batch, like, over_samples
+from .._primitive import (
+    batch_sizes,
+    define_primitive,
+    differentiate_as,
+    fold_batch,
+    like,
+    one_row,
+    over_samples,
+)
+from .._xla_stages import Plan, plan_runs
 from ._encoding import encode
 from ._tiling import plan_tiles
 
@@ -26,6 +34,10 @@ class _Call:
     from_zero: bool
     trained: bytes = dataclasses.field(default=b"", repr=False)
     to_start: bool = True
+
+    @property
+    def plan(self) -> Plan:
+        return plan_runs(self.blocks, self.from_zero)
 
     def attributes(self, dtype: np.dtype) -> dict[str, Any]:
         width = self.backend.vector_bytes
@@ -52,7 +64,7 @@ def _forward_on_cpu(entries: jax.Array, *state: jax.Array, call: _Call) -> Any:
 
 
 def _forward_on_xla(entries: jax.Array, *state: jax.Array, call: _Call) -> jax.Array:
-    return over_samples(lambda e, y=None: _xla.forward(call.blocks, e, y), entries, *state)
+    return over_samples(lambda e, y=None: _xla.forward(call.plan, e, y), entries, *state)
 
 
 def _forward_batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, call: _Call) -> Any:
@@ -67,7 +79,9 @@ def _forward_batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, call: 
 
 
 def _backward_shapes(entries: Any, state: Any, costates: Any, *, call: _Call) -> list[Any]:
-    shapes = state.shape, costates.shape, (*costates.shape[:2], entries.shape[1])
+    """A sample's costates lie end to end in one row: XLA copies a buffer whose rank changes."""
+    count = costates.shape[1] // state.shape[1]
+    shapes = state.shape, costates.shape, (state.shape[0], count, entries.shape[1])
     return [like(shape, state.dtype, entries, state, costates) for shape in shapes]
 
 
@@ -78,8 +92,16 @@ def _backward_on_cpu(*operands: jax.Array, call: _Call) -> Any:
 
 
 def _backward_on_xla(*operands: jax.Array, call: _Call) -> Any:
-    one = functools.partial(_xla.backward, call.blocks, call.trained, call.to_start)
-    return over_samples(jax.vmap(one, (None, None, 0), (None, 0, 0)), *operands)
+    def one_sample(entries: jax.Array, state: jax.Array, costates: jax.Array) -> Any:
+        one = functools.partial(
+            _xla.backward, call.plan, call.trained, call.to_start, entries, state
+        )
+        state, costates, bars = jax.vmap(one, out_axes=(None, 0, 0))(
+            costates.reshape(-1, len(state))
+        )
+        return state, costates.reshape(-1), bars
+
+    return over_samples(one_sample, *operands)
 
 
 def _backward_batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, call: _Call) -> Any:
@@ -88,10 +110,10 @@ def _backward_batch(operands: Sequence[jax.Array], axes: Sequence[Any], *, call:
     if axes[0] is None and axes[1] is None:
         # Many costates for one state, as in a Jacobian: they share the undoing of that state.
         costates = jnp.moveaxis(costates, axes[2], 1)
-        count = costates.shape[2]
-        merged = costates.reshape(samples, size * count, state.shape[1])
-        state, *bars = _backward_p.bind(entries, state, merged, call=call)
-        return [state, *(b.reshape(samples, size, count, b.shape[2]) for b in bars)], [None, 1, 1]
+        merged = costates.reshape(samples, size * costates.shape[2])
+        state, merged, bars = _backward_p.bind(entries, state, merged, call=call)
+        bars = bars.reshape(samples, size, costates.shape[2] // state.shape[1], bars.shape[2])
+        return [state, merged.reshape(costates.shape), bars], [None, 1, 1]
     folded = [
         fold_batch(operand, axis, size, samples, shared=place == 0)
         for place, (operand, axis) in enumerate(zip(operands, axes, strict=True))
@@ -105,12 +127,8 @@ def _define(name: str, on_xla: Callable[..., Any], **rules: Any) -> Any:
         call.backend.require_cpu()
         return on_xla(*operands, call=call)
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any:
-        filled = tuple(map(ad.instantiate_zeros, tangents))
-        return jax.jvp(functools.partial(on_xla, call=call), tuple(primals), filled)
-
     primitive = define_primitive(name, elsewhere=elsewhere, **rules)
-    ad.primitive_jvps[primitive] = jvp
+    differentiate_as(primitive, on_xla)
     return primitive
 
 
@@ -135,8 +153,8 @@ def forward(
     backend: Backend, blocks: Blocks, entries: jax.Array, state: jax.Array | None
 ) -> jax.Array:
     """The state after the blocks. `None` stands for |0...0>."""
-    start = [] if state is None else [state[None]]
-    return _forward_p.bind(entries[None], *start, call=_Call(backend, blocks, state is None))[0]
+    operands = map(one_row, [entries] if state is None else [entries, state])
+    return _forward_p.bind(*operands, call=_Call(backend, blocks, state is None)).reshape(-1)
 
 
 def backward(
@@ -151,7 +169,6 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """As `_xla.backward`. `from_zero` says that `forward` started from |0...0>."""
     call = _Call(backend, blocks, from_zero, trained, to_start)
-    state, costates, bars = _backward_p.bind(
-        entries[None], state[None], costate[None, None], call=call
-    )
-    return state[0], costates[0, 0], bars[0, 0]
+    results = _backward_p.bind(*map(one_row, (entries, state, costate)), call=call)
+    state, costate, entries_bar = (result.reshape(-1) for result in results)
+    return state, costate, entries_bar

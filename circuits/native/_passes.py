@@ -14,9 +14,13 @@ class Pass:
     kind: Kind
     blocks: list[Block]
     support: int
+    side_by_side: bool = False
+    """Whether the blocks are rotations of different wires."""
 
     @property
     def moves(self) -> int:
+        if self.side_by_side:
+            return self.support
         return 0 if self.kind == Kind.DIAGONAL else self.blocks[0].targets
 
     @property
@@ -24,9 +28,31 @@ class Pass:
         forms = {block.form for block in self.blocks}
         if len(forms) == 1:
             return forms.pop()
-        # A real matrix that is not a rotation has determinant -1. Only constants can be such.
-        rotations = all(block.inputs or block.form != Form.REAL for block in self.blocks)
-        return Form.SPECIAL if rotations and Form.GENERAL not in forms else Form.GENERAL
+        return Form.GENERAL if Form.GENERAL in forms else Form.SPECIAL
+
+    @property
+    def is_rotation(self) -> bool:
+        """About X or Y, of one wire, with no controls."""
+        return (
+            self.kind == Kind.PAIR
+            and self.support.bit_count() == len(self.blocks) == 1
+            and self.blocks[0].form in (Form.REAL, Form.IMAGINARY)
+        )
+
+    @property
+    def cost(self) -> float:
+        """Roughly, its time forward and backward, where one plain rotation takes 1."""
+        if self.side_by_side:
+            return 0.8 + 0.2 * len(self.blocks)
+        if self.kind == Kind.FLIP and self.support.bit_count() <= 2:
+            return 0.0
+        if self.kind == Kind.DIAGONAL:
+            return 1.2
+        first = self.blocks[0]
+        if self.kind == Kind.DENSE:
+            return 2 ** len(first.bits) / 2 ** first.controls.bit_count()
+        each = {Form.GENERAL: 1.8, Form.SPECIAL: 1.5}.get(self.form, 1.0)
+        return each / 2 ** (first.support.bit_count() - 1)
 
 
 def fuse_chains(blocks: Iterable[Block]) -> list[Pass]:
@@ -60,29 +86,3 @@ def _continues(first: Block, block: Block) -> bool:
         block.controls,
         block.control_values,
     )
-
-
-def merge_diagonals(passes: Iterable[Pass], most_bits: int) -> list[Pass]:
-    """Hold diagonals back for as long as they commute, and gather them in small tables."""
-    merged: list[Pass] = []
-    held: list[Pass] = []
-    for one in passes:
-        if one.kind != Kind.DIAGONAL:
-            if held:
-                merged += [table for table in held if table.support & one.moves]
-                held = [table for table in held if not table.support & one.moves]
-            merged.append(one)
-            continue
-        roomy = [table for table in held if (table.support | one.support).bit_count() <= most_bits]
-        if roomy:
-            table = min(roomy, key=lambda table: (one.support & ~table.support).bit_count())
-            table.blocks += one.blocks
-            table.support |= one.support
-        else:
-            held.append(Pass(Kind.DIAGONAL, list(one.blocks), one.support))
-            if len(held) > _MOST_HELD:
-                merged.append(held.pop(0))
-    return merged + held
-
-
-_MOST_HELD = 64  # keeps the merging linear

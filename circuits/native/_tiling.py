@@ -2,18 +2,24 @@
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._blocks import Blocks, bits_of, mask_of
+from .._light_cone import plan_phases
 from .._parts import Kind
-from .._planner import Footprint, plan_stages
-from ._passes import Pass, fuse_chains, merge_diagonals
+from .._planner import Footprint, Stage, plan_stages
+from ._ordering import order_passes
+from ._passes import Pass, fuse_chains
 
 # A tile of the state and one of the costate fill half of a 512 KiB L2 cache.
 _TILE_BYTES = 128 << 10
 # Tiles are gathered in contiguous runs of at least this length.
 _RUN_BYTES = 128
-_SEARCH_FROM_QUBITS = 16
+# From here on a pass over the state takes long enough to pay for more planning.
+_LARGE_FROM_QUBITS = 16
+# Gathering and scattering a stage takes about as long as this many gates.
+_GATHER_WORTH = 20
 
 
 class TiledStage(NamedTuple):
@@ -46,28 +52,33 @@ def plan_tiles(
 
     passes = fuse_chains(blocks.blocks)
     footprints = [Footprint(one.moves, one.support, one.moves, _worth(one)) for one in passes]
+    large = qubits >= _LARGE_FROM_QUBITS
+    plan = functools.partial(plan_stages, fits=fits, search=large)
     everything = (1 << qubits) - 1
     live = 0 if from_zero else everything
     stages = []
-    for moved, members in plan_stages(footprints, fits, search=qubits >= _SEARCH_FROM_QUBITS):
-        live |= moved
-        own = [passes[member] for member in members]
-        spare = bits_of(everything & ~moved)
-        own_lane_bits = lane_bits if len(spare) >= lane_bits else 0
-        spare = spare[: max(tile_bits - moved.bit_count(), own_lane_bits)]
-        lanes = _choose_lanes(spare, own_lane_bits, own)
-        inner = moved | mask_of(spare) & ~lanes
-        # A table row should serve enough cells to pay for loading it.
-        table_bits = max(2, min(7, inner.bit_count() - 4))
-        stages.append(
-            TiledStage(inner, lanes, live & ~inner & ~lanes, merge_diagonals(own, table_bits))
-        )
+    for phase in plan_phases(footprints, plan, _cost, 2 * (large and from_zero)):
+        for moved, members in phase:
+            live |= moved
+            own = [passes[member] for member in members]
+            spare = bits_of(live & ~moved)[: max(tile_bits - moved.bit_count(), lane_bits)]
+            spare += bits_of(everything & ~live)[: max(0, lane_bits - len(spare))]
+            lanes = _choose_lanes(spare, lane_bits, own) if len(spare) >= lane_bits else 0
+            inner = moved | mask_of(spare) & ~lanes
+            # A table row should serve enough cells to pay for loading it.
+            table_bits = max(2, min(7, inner.bit_count() - 3))
+            ordered = order_passes(own, table_bits, group_rotations=lanes != 0)
+            stages.append(TiledStage(inner, lanes, live & ~inner & ~lanes, ordered))
     return stages
 
 
 def _worth(one: Pass) -> float:
-    """Diagonals run in any stage, so they should not sway the choice of its bits."""
-    return 1.0 if one.moves else 0.01
+    """Diagonals run in any stage, so they should hardly sway the choice of its bits."""
+    return 1.0 if one.moves else 0.1
+
+
+def _cost(footprints: Sequence[Footprint], stages: list[Stage]) -> float:
+    return sum(one.worth for one in footprints) + _GATHER_WORTH * len(stages)
 
 
 def _choose_lanes(spare: list[int], count: int, passes: list[Pass]) -> int:

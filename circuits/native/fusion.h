@@ -55,11 +55,16 @@ void fuse(const Stage& stage, const std::complex<T>* entries, bool inverse,
   using Complex = std::complex<T>;
   for (const Pass& pass : stage.passes) {
     Complex* out = coefficients + pass.first_coefficient;
+    auto write = [&](Matrix2 m) {
+      if (inverse) m = m.transposed().conjugated();
+      for (Wide entry : {m.a, m.b, m.c, m.d}) *out++ = Complex(entry);
+    };
     if (pass.kind == Kind::kPair) {
       Matrix2 m{1, 0, 0, 1};
       for (const Factor& factor : pass.factors) m = matrix_of(factor, entries) * m;
-      if (inverse) m = m.transposed().conjugated();
-      out[0] = Complex(m.a), out[1] = Complex(m.b), out[2] = Complex(m.c), out[3] = Complex(m.d);
+      write(m);
+    } else if (pass.kind == Kind::kRotations) {
+      for (const Factor& factor : pass.factors) write(matrix_of(factor, entries));
     } else if (pass.kind == Kind::kDiagonal) {
       std::fill_n(out, pass.size, Complex(1));
       for (const Factor& factor : pass.factors) {
@@ -80,6 +85,19 @@ void fuse(const Stage& stage, const std::complex<T>* entries, bool inverse,
   }
 }
 
+// Adds a 2x2 factor's cotangent, from the sums after it, and returns the sums before it.
+template <class T>
+Matrix2 pull_back(const Factor& factor, const Matrix2& sums, const std::complex<T>* entries,
+                  std::complex<T>* bars) {
+  using Complex = std::complex<T>;
+  Matrix2 u = matrix_of(factor, entries), bar = sums * u.conjugated();
+  Complex* out = bars + factor.first_entry;
+  *out++ += Complex(bar.a);
+  if (!factor.diagonal) *out++ += Complex(bar.b), *out++ += Complex(bar.c);
+  *out += Complex(bar.d);
+  return u.transposed() * bar;
+}
+
 template <class T>
 void add_entry_cotangents(const Stage& stage, const std::complex<T>* entries, const Wide* all_sums,
                           std::complex<T>* bars) {
@@ -90,12 +108,12 @@ void add_entry_cotangents(const Stage& stage, const std::complex<T>* entries, co
     if (pass.kind == Kind::kPair) {
       Matrix2 s{sums[0], sums[1], sums[2], sums[3]};
       for (auto factor = pass.factors.rbegin(); factor != pass.factors.rend(); ++factor) {
-        Matrix2 u = matrix_of(*factor, entries), bar = s * u.conjugated();
-        Complex* out = bars + factor->first_entry;
-        *out++ += Complex(bar.a);
-        if (!factor->diagonal) *out++ += Complex(bar.b), *out++ += Complex(bar.c);
-        *out += Complex(bar.d);
-        s = u.transposed() * bar;
+        s = pull_back(*factor, s, entries, bars);
+      }
+    } else if (pass.kind == Kind::kRotations) {
+      for (const Factor& factor : pass.factors) {
+        pull_back(factor, {sums[0], sums[1], sums[2], sums[3]}, entries, bars);
+        sums += 4;
       }
     } else if (pass.kind == Kind::kDiagonal) {
       for (const Factor& factor : pass.factors) {

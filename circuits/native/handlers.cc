@@ -146,11 +146,12 @@ ffi::Error backward(ffi::ThreadPool pool, int64_t vector_bytes, Words words, Buf
     using T = decltype(real);
     using Complex = std::complex<T>;
     Program program = parse_program(words.begin(), words.size(), kernels.lanes);
-    int64_t samples = axis_length(state_in, 0), count = axis_length(costates_in, 1);
+    int64_t samples = axis_length(state_in, 0), count = axis_length(*bars_out, 1);
     int64_t size = bit(program.qubits);
+    require(count <= INT64_MAX / size, "there are too many costates");
     auto entries = rows_of<const Complex>(entries_in, {samples, program.entry_count});
     auto states = rows_of<Complex>(*state_out, {samples, size});
-    auto costates = rows_of<Complex>(*costates_out, {samples, count, size});
+    auto costates = rows_of<Complex>(*costates_out, {samples, count * size});
     auto bars = rows_of<Complex>(*bars_out, {samples, count, program.entry_count});
     move_into(state_in, *state_out);
     move_into(costates_in, *costates_out);
@@ -168,7 +169,7 @@ PauliGroups groups_of(Words words, int64_t amplitudes) {
 }
 
 ffi::Error pauli_apply(ffi::ThreadPool pool, int64_t vector_bytes, Words words, Buffer weights_in,
-                       Buffer state_in, Output state_out) {
+                       Buffer state_in, Output state_out, Output dots_out) {
   return dispatch(pool, vector_bytes, state_in, [&](auto& kernels, auto& threads, auto real) {
     using T = decltype(real);
     int64_t samples = axis_length(*state_out, 0), size = amplitudes_of(state_in);
@@ -176,10 +177,11 @@ ffi::Error pauli_apply(ffi::ThreadPool pool, int64_t vector_bytes, Words words, 
     auto weights = rows_of<const T>(weights_in, {samples, int64_t(groups.z.size())});
     auto in = rows_of<const std::complex<T>>(state_in, {samples, size});
     auto out = rows_of<std::complex<T>>(*state_out, {samples, size});
+    auto dots = rows_of<T>(*dots_out, {samples, 1});
     prefer_huge_pages(out.data, state_out->size_bytes());
     for_each_sample(threads, samples, size, [&](int64_t sample, const Threads& own) {
-      PauliSum<T>(groups, kernels, own, 2 * size)
-          .apply(weights[sample], (const T*)in[sample], (T*)out[sample]);
+      *dots[sample] = PauliSum<T>(groups, kernels, own, 2 * size)
+                          .apply(weights[sample], (const T*)in[sample], (T*)out[sample]);
     });
   });
 }
@@ -211,7 +213,8 @@ auto binding() {
 XLA_FFI_DEFINE_HANDLER(kForward, forward, binding().RemainingArgs().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kBackward, backward,
                        binding().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kPauliApply, pauli_apply, binding().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(kPauliApply, pauli_apply,
+                       binding().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kPauliOverlap, pauli_overlap, binding().Arg<Buffer>().Ret<Buffer>());
 
 }  // namespace

@@ -29,6 +29,7 @@ namespace {
 #include "cell_mover.inc"
 #include "pair_passes.inc"
 #include "pauli_words.inc"
+#include "rotation_passes.inc"
 #include "table_passes.inc"
 #include "tiles.inc"
 

@@ -44,9 +44,9 @@ inline constexpr int kBlockVectors = 8;
 
 template <class T>
 struct PauliKernels {
-  // out[begin:end] = sum of weight * word(in)
-  void (*apply)(const PauliGroups&, const T* weights, const T* in, T* out, uint64_t begin,
-                uint64_t end);
+  // out[begin:end] = sum of weight * word(in). Returns the sum of (-1)^r in[r] out[r] there.
+  double (*apply)(const PauliGroups&, const T* weights, const T* in, T* out, uint64_t begin,
+                  uint64_t end);
   // sums[word] += left[begin:end] . word(right)
   void (*overlap)(const PauliGroups&, const T* left, const T* right, double* sums, uint64_t begin,
                   uint64_t end);

@@ -38,8 +38,13 @@ struct PairMatrix {
   }
 };
 
-// The cotangent sums. A matrix that keeps its form moves along one or three directions only, so
-// only the components of the sums along those are taken.
+// A matrix that keeps its form moves along one or three directions only, so only the components
+// of the cotangent sums along those are taken. This turns them into sums that have just those.
+inline void add_projected_sums(double x, double y, double z, std::complex<double>* sums) {
+  sums[0] += std::complex<double>(0, z / 2), sums[1] += std::complex<double>(y / 2, x / 2);
+  sums[2] += std::complex<double>(-y / 2, x / 2), sums[3] += std::complex<double>(0, -z / 2);
+}
+
 template <class T, int W, Form F>
 struct PairSums {
   using C = Cell<T, W>;
@@ -67,16 +72,14 @@ struct PairSums {
     if constexpr (F == Form::kGeneral) {
       for (int i = 0; i < 4; ++i) sums[i] += (all[i] * active).sum();
     } else {
-      double x = C::Lanes::sum(along_x * active) / 2, y = C::Lanes::sum(along_y * active) / 2,
-             z = C::Lanes::sum(along_z * active) / 2;
-      sums[0] += std::complex<double>(0, z), sums[1] += std::complex<double>(y, x);
-      sums[2] += std::complex<double>(-y, x), sums[3] += std::complex<double>(0, -z);
+      add_projected_sums(C::Lanes::sum(along_x * active), C::Lanes::sum(along_y * active),
+                         C::Lanes::sum(along_z * active), sums);
     }
   }
 };
 
 template <class T, int W, Form F>
-void apply_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell<T, W>* tile) {
+ADJOINT_LOOP void apply_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell<T, W>* tile) {
   const PairMatrix<T, W, F> matrix(m, pass.active_lanes);
   const uint32_t partner = pass.partner;
   ADJOINT_WALK(at, pass.cells, shift) {
@@ -86,7 +89,7 @@ void apply_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell
 
 // The sums, the pull-back and, for the last costate that needs this state, the undo: one loop.
 template <class T, int W, Form F, bool kUndo>
-void reverse_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift,
+ADJOINT_LOOP void reverse_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift,
                   Cell<T, W>* __restrict state, Cell<T, W>* __restrict costate,
                   std::complex<double>* out) {
   const PairMatrix<T, W, F> matrix(m, pass.active_lanes);
@@ -103,7 +106,7 @@ void reverse_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift,
 }
 
 template <class T, int W>
-void apply_flip(const Pass& pass, uint32_t shift, Cell<T, W>* tile) {
+ADJOINT_LOOP void apply_flip(const Pass& pass, uint32_t shift, Cell<T, W>* tile) {
   const auto active = Simd<T, W>::indicator(pass.active_lanes);
   const uint32_t partner = pass.partner;
   ADJOINT_WALK(at, pass.cells, shift) {

@@ -45,14 +45,18 @@ class PauliSum {
         parts_(std::min(reals / stretch_, kMaxParts)),
         share_(reals / parts_) {}
 
-  void apply(const T* given_weights, const T* in, T* out) const {
+  // Returns the real part of the sum of in * out, as complex numbers. For words that conjugate,
+  // that is the expectation, at no cost in memory traffic.
+  double apply(const T* given_weights, const T* in, T* out) const {
+    std::vector<double> sums(parts_);
     std::vector<T> weights;
     for (size_t given : groups_.given_at) weights.push_back(given_weights[given]);
     threads_.for_each(parts_, [&](int64_t part) {
       for (uint64_t at = part * share_; at < (part + 1) * share_; at += stretch_) {
-        kernels_.apply(groups_, weights.data(), in, out, at, at + stretch_);
+        sums[part] += kernels_.apply(groups_, weights.data(), in, out, at, at + stretch_);
       }
     });
+    return std::accumulate(sums.begin(), sums.end(), 0.0);
   }
 
   void overlap(const T* left, const T* right, T* out) const {

@@ -10,12 +10,22 @@ class PauliWords {
   static constexpr uint64_t kBlock = W * B;
 
  public:
-  static void apply(const PauliGroups& groups, const T* weights, const T* in, T* out,
-                    uint64_t begin, uint64_t end) {
+  static double apply(const PauliGroups& groups, const T* weights, const T* in, T* out,
+                      uint64_t begin, uint64_t end) {
     for (uint64_t at = begin; at < end; at += W) Lanes::store(out + at, Vector{});
     for (size_t g = 0; g < groups.x.size(); ++g) {
       with_lane_flip<0>(groups, g, begin, end, Apply{weights, in, out});
     }
+    Vector sums[B] = {};
+    for (uint64_t block = begin; block < end; block += kBlock) {
+      for (int v = 0; v < B; ++v) {
+        uint64_t at = block + v * W;
+        sums[v] += kPlusMinus[at % 2] * Lanes::load(in + at) * Lanes::load(out + at);
+      }
+    }
+    double total = 0;
+    for (Vector sum : sums) total += Lanes::sum(sum * Lanes::load(kSigns.rows[1 % kBlock]));
+    return total;
   }
 
   static void overlap(const PauliGroups& groups, const T* left, const T* right, double* sums,

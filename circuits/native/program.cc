@@ -118,7 +118,7 @@ class StageParser {
  private:
   void parse_pass() {
     Pass pass{};
-    pass.kind = Kind(reader_.at_most(int(Kind::kDense), "unknown kind of pass"));
+    pass.kind = Kind(reader_.at_most(int(Kind::kRotations), "unknown kind of pass"));
     pass.form = Form(reader_.at_most(int(Form::kImaginary), "unknown form of matrix"));
     pass.trained = reader_.at_most(1, "the trained flag is not 0 or 1");
     uint64_t fixed = reader_.within(all_bits_, "a control is out of range");
@@ -138,6 +138,8 @@ class StageParser {
       require(targets && !(targets & ~stage_.inner_mask), "a target is outside its tile");
       if (pass.kind == Kind::kDense) {
         parse_dense(pass, fixed, targets);
+      } else if (pass.kind == Kind::kRotations) {
+        parse_rotations(pass, fixed, targets);
       } else {
         require(!(targets & ~fixed), "a pair's first level is not given");
         pass.partner = addressing_.of(targets);
@@ -182,19 +184,33 @@ class StageParser {
     return true;
   }
 
+  // Reads the targets in order, the first of them the highest bit of a place in the group.
+  size_t parse_members(Pass& pass, uint64_t targets) {
+    std::vector<int> wires = reader_.positions(targets);
+    require(int(wires.size()) == count_bits(targets), "a pass's wires miss a target");
+    require(wires.size() >= 2, "a group needs two wires or more");
+    pass.members.resize(bit(wires.size()));
+    size_t known = 1;
+    for (auto wire = wires.rbegin(); wire != wires.rend(); ++wire, known *= 2) {
+      uint32_t column = addressing_.of(bit(*wire));
+      for (size_t i = 0; i < known; ++i) pass.members[known + i] = pass.members[i] ^ column;
+    }
+    return wires.size();
+  }
+
   void parse_dense(Pass& pass, uint64_t fixed, uint64_t targets) {
     require(!(fixed & targets), "a control is also a target");
-    std::vector<int> wires = reader_.positions(targets);
-    require(int(wires.size()) == count_bits(targets), "a dense block's wires miss a target");
-    require(wires.size() >= 2, "a dense block needs two wires or more");
-    pass.size = bit(2 * wires.size());
+    pass.size = bit(2 * parse_members(pass, targets));
     pass.factors.push_back({first_entry(pass.size), false, 0, 0, {}});
-    pass.members = {0};
-    for (auto wire = wires.rbegin(); wire != wires.rend(); ++wire) {
-      for (size_t i = 0, known = pass.members.size(); i < known; ++i) {
-        pass.members.push_back(pass.members[i] ^ addressing_.of(bit(*wire)));
-      }
-    }
+  }
+
+  void parse_rotations(Pass& pass, uint64_t fixed, uint64_t targets) {
+    require(!fixed && lanes_ > 1, "a group of rotations needs lanes, and takes no controls");
+    pass.factors.resize(parse_members(pass, targets));
+    require(pass.factors.size() <= 3, "a group has too many rotations");
+    pass.size = 4 * pass.factors.size();
+    pass.about_x = reader_.at_most(pass.factors.size(), "a group has too many rotations about X");
+    for (Factor& factor : pass.factors) factor.first_entry = first_entry(4);
   }
 
   void parse_diagonal(Pass& pass, uint64_t fixed, uint64_t table) {

@@ -15,7 +15,7 @@ inline constexpr int kMaxInnerBits = 16;
 inline constexpr int kMaxLanes = 16;
 
 // These two enumerations, and the encoding read by `parse_program`, mirror _encoding.py.
-enum class Kind { kPair, kFlip, kDiagonal, kDense, kShift };
+enum class Kind { kPair, kFlip, kDiagonal, kDense, kRotations, kShift };
 enum class Form { kGeneral, kSpecial, kReal, kImaginary };
 
 // Visits `base` xor every combination of some vectors, with one xor for each step.
@@ -46,7 +46,8 @@ struct Pass {
   Walk cells;        // the first cell of each group that the pass acts on
   uint32_t partner;  // pair, flip: xor to the other cell; shift: xor to every address
 
-  std::vector<uint32_t> members;  // dense: xor to each cell of a group
+  std::vector<uint32_t> members;  // dense, rotations: xor to each cell of a group
+  int about_x;                    // rotations: so many of them, listed first, are about X
 
   uint64_t table_mask;  // diagonal: the bits that index its table
   Walk cosets, coset_entries;

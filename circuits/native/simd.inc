@@ -1,6 +1,9 @@
 // A thin vector type, and a cell: one complex amplitude in each lane, its two parts apart.
 
 #define ADJOINT_INLINE inline __attribute__((always_inline))
+// A loop that is compiled alone gets all the registers, and a line of its own in a profile.
+#define ADJOINT_LOOP __attribute__((noinline))
+#define ADJOINT_UNROLL _Pragma("GCC unroll 8")
 
 template <class T, int W>
 struct Simd {

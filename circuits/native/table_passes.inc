@@ -3,7 +3,7 @@
 // Walks the cosets of a diagonal pass: sets of cells that take the same row of its table.
 // With kReverse it also takes the sums and pulls `costate` back; with kApply it acts on `state`.
 template <class T, int W, bool kApply, bool kReverse>
-void diagonal_pass(const Pass& pass, const std::complex<T>* table, uint64_t origin, uint32_t shift,
+ADJOINT_LOOP void diagonal_pass(const Pass& pass, const std::complex<T>* table, uint64_t origin, uint32_t shift,
                    Cell<T, W>* __restrict state, Cell<T, W>* __restrict costate,
                    std::complex<double>* sums) {
   using C = Cell<T, W>;
@@ -40,7 +40,7 @@ void diagonal_pass(const Pass& pass, const std::complex<T>* table, uint64_t orig
 constexpr size_t kDenseUnroll = 4;
 
 template <class T, int W>
-void apply_dense(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell<T, W>* tile,
+ADJOINT_LOOP void apply_dense(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell<T, W>* tile,
                  Cell<T, W>* __restrict group) {
   using C = Cell<T, W>;
   const size_t side = pass.members.size();
@@ -64,7 +64,7 @@ void apply_dense(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cel
 }
 
 template <class T, int W>
-void sum_dense(const Pass& pass, uint32_t shift, const Cell<T, W>* state_before,
+ADJOINT_LOOP void sum_dense(const Pass& pass, uint32_t shift, const Cell<T, W>* state_before,
                const Cell<T, W>* costate_after, std::complex<double>* sums) {
   using C = Cell<T, W>;
   const size_t side = pass.members.size();

@@ -3,7 +3,7 @@
 template <class T, int W>
 class Tile {
   using C = Cell<T, W>;
-  using Lanes = Simd<T, W>;
+  using Loops = RotationLoops<T, W>;
   using Complex = std::complex<T>;
 
  public:
@@ -57,6 +57,9 @@ class Tile {
 
   void apply(const Pass& pass, C* tile) const {
     const Complex* m = job_.coefficients + pass.first_coefficient;
+    if constexpr (W > 1) {
+      if (pass.kind == Kind::kRotations) return Loops::of(pass).apply(pass, m, shift_, tile);
+    }
     if (pass.kind == Kind::kFlip) return apply_flip(pass, shift_, tile);
     if (pass.kind == Kind::kDense) return apply_dense(pass, m, shift_, tile, slot(-1));
     if (pass.kind == Kind::kDiagonal) {
@@ -93,6 +96,11 @@ class Tile {
   void reverse_fused(const Pass& pass, C* costate, std::complex<double>* sums) const {
     const Complex* m = job_.coefficients + pass.first_coefficient;
     C* state = slot(0);
+    if constexpr (W > 1) {
+      if (pass.kind == Kind::kRotations) {
+        return Loops::of(pass).reverse[kUndo](pass, m, shift_, state, costate, sums);
+      }
+    }
     if (pass.kind == Kind::kDiagonal) {
       return diagonal_pass<T, W, kUndo, true>(pass, m, job_.origin, shift_, state, costate, sums);
     }
@@ -110,7 +118,7 @@ class Tile {
 
   // `order` gives the cell of each index in turn; without one, cells are in index order.
   template <bool kConjugate>
-  void gather(const Complex* state, const Walk* order, C* __restrict tile) const {
+  ADJOINT_LOOP void gather(const Complex* state, const Walk* order, C* __restrict tile) const {
     const CellMover<T, W> mover(stage_);
     const uint64_t inner = stage_.inner_mask;
     state += job_.origin;
@@ -124,7 +132,7 @@ class Tile {
   }
 
   template <bool kConjugate>
-  void scatter(const C* __restrict tile, const Walk* order, Complex* state) const {
+  ADJOINT_LOOP void scatter(const C* __restrict tile, const Walk* order, Complex* state) const {
     const CellMover<T, W> mover(stage_);
     const uint64_t inner = stage_.inner_mask;
     state += job_.origin;
