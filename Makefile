@@ -1,0 +1,37 @@
+# Each target sets up what it needs, in a virtual environment in this folder.
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix circuits/native/*.,cc h inc))
+
+.PHONY: demo test lint bench sanitize clean
+.PRECIOUS: $(VENV)/.with-%
+
+demo: $(VENV)/.with-examples
+	$(RUN) -m examples.lynx_hare
+	$(RUN) -m examples.vqe_lih
+
+test: $(VENV)/.with-test
+	$(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.with-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(VENV)/.with-bench
+	$(RUN) -m benchmarks $(ARGS)
+
+sanitize: $(VENV)/.with-test
+	PYTHON=$(RUN) bash .ci/sanitize
+
+clean:
+	rm -rf $(VENV) build dist out *.egg-info circuits/native/_kernel*
+
+$(RUN):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("adjoint needs Python 3.11 or later, not " + sys.version.split()[0] + ". Run make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.with-%: $(BUILD_INPUTS) | $(RUN)
+	$(RUN) -m pip install --editable ".[$*]"
+	@touch $@
