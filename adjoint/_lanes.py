@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from ._varying import vary, varying_axes
 
 Carry = TypeVar("Carry")
 
@@ -28,7 +31,21 @@ def loop(
     active: Callable[[Carry], jax.Array], body: Callable[[Carry, jax.Array], Carry], carry: Carry
 ) -> Carry:
     """Repeat `body(carry, active(carry))` while any lane is active."""
-    return jax.lax.while_loop(lambda c: any_lane(active(c)), lambda c: body(c, active(c)), carry)
+    axes = varying_axes(carry)
+    return jax.lax.while_loop(
+        lambda c: any_lane(active(c)), lambda c: vary(body(c, active(c)), axes), vary(carry, axes)
+    )
+
+
+def repeat(
+    start: int, stop: Any, body: Callable[[jax.Array, Carry], Carry], carry: Carry, like: Any
+) -> Carry:
+    """`lax.fori_loop` with 32-bit counts. The carry varies over devices as `like` does."""
+    axes = varying_axes(like)
+    stop = np.int32(stop) if isinstance(stop, int) else stop
+    return jax.lax.fori_loop(
+        np.int32(start), stop, lambda j, c: vary(body(j, c), axes), vary(carry, axes)
+    )
 
 
 def select(flag: jax.Array, chosen: Carry, otherwise: Carry) -> Carry:

@@ -54,7 +54,7 @@ def input_status(problem: Problem, clock: Clock, y0: jax.Array) -> jax.Array:
 
 
 def cause_of_failure(problem: Problem, point: Point, y0: jax.Array) -> jax.Array:
-    """The status of a finished forward pass, with the cause of a failure in place of its symptom."""
+    """The status of a finished forward pass, with a failure's cause in place of its symptom."""
     status, size = point.tally.status, jnp.abs(point.y)
 
     def among(*statuses: Status) -> jax.Array:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from adjoint._lanes import loop, read, select, write
+from adjoint._lanes import loop, read, repeat, select, write
 
 from . import _control as control
 from . import _dopri5 as dopri5
@@ -61,7 +60,7 @@ class Continuous:
 
     def gradients(self, sums: _Sums) -> tuple[Any, Any]:
         """The field's cotangent: this sample's own part, and the part that is a batch's total."""
-        return sums.integral.own, sums.integral.shared
+        return sums.integral.own[0], sums.integral.shared
 
     def walk(self, cursor: Cursor, stretch: Stretch) -> Cursor:
         def unfinished(cursor: Cursor) -> jax.Array:
@@ -89,7 +88,7 @@ class Continuous:
         s = self._step_end(cursor, stretch, wanted)
         h = cursor.s - s
         trial = (self._augmented if self.solves_state else self._costate)(cursor, stretch, s)
-        error, peak, mass = self._error(cursor, trial, h)
+        error, peak = self._error(cursor, trial, stretch.window.sign * h)
 
         y, index, drift = trial.y, cursor.index, jnp.zeros_like(cursor.drift)
         if stretch.steps is not None:
@@ -105,7 +104,7 @@ class Continuous:
         )
         next_h = control.next_step(rules, wanted, jnp.minimum(h, wanted), error)
         integral = self.quadrature.advance(
-            own.integral, accepted, stretch.window.sign * h, trial.sums, mass, trial.stage_at
+            own.integral, accepted, stretch.window.sign * h, trial.sums, trial.stage_at
         )
         s, y, costate, index, drift, peak, memory = select(
             accepted,
@@ -160,22 +159,22 @@ class Continuous:
         step = steps.at(index - jnp.sum(_starts(steps, index) > s, dtype=jnp.int32))
         return self.problem.forward.method.interpolate(step.curve, step.start, step.end, s)
 
-    def _error(self, cursor: Cursor, trial: _Trial, h: jax.Array) -> tuple[Any, Any, Any]:
-        """The step's error ratio, and the scales to keep if it is accepted."""
+    def _error(self, cursor: Cursor, trial: _Trial, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The error ratio of a step of `h` in the caller's time, and the costate's new peak."""
         rules, groups = self.rules, self.problem.plan.groups
         size = control.magnitude(cursor.costate, trial.costate)
         peak = jnp.maximum(cursor.sums.peak, size)
         allowed = control.linear_tolerance(rules, size, self.task.unit)
-        firm, wish, mass = self.quadrature.errors(cursor.sums.integral, trial.sums, h)
+        firm, wish = self.quadrature.errors(cursor.sums.integral, trial.sums, h)
         firm = jnp.maximum(firm, control.ratio(trial.costate_error + 0 * size, allowed, groups))
         wish = jnp.maximum(
             wish, control.scale_free_ratio(rules, trial.costate_error, size, peak, groups)
         )
         if not self.problem.plan.anchors:
             firm = jnp.maximum(firm, self._gap(trial.y_error, control.magnitude(cursor.y, trial.y)))
-        error = control.within_reason(firm, wish, h, self.task.clock.span)
+        error = control.within_reason(firm, wish, jnp.abs(h), self.task.clock.span)
         failed = jnp.inf if rules.fixed_step is None else jnp.nan
-        return jnp.where(trial.converged, error, failed), peak, mass
+        return jnp.where(trial.converged, error, failed), peak
 
     def _augmented(self, cursor: Cursor, stretch: Stretch, s: jax.Array) -> _Trial:
         """A Dormand-Prince step of the state and the costate together."""
@@ -191,7 +190,7 @@ class Continuous:
             return write(carry[0], j, jnp.stack([-slope, y_bar])), sums
 
         blank = jnp.zeros((dopri5.STAGES, *start.shape), start.dtype), self.quadrature.blank_sums()
-        stages, sums = _over_stages(stage, blank)
+        stages, sums = repeat(0, dopri5.STAGES, stage, blank, start)
         h = h.astype(start.dtype)
         y, costate = start + h * dopri5.combine(dopri5.WEIGHTS, stages)
         y_error, costate_error = h * dopri5.combine(dopri5.ERROR_WEIGHTS, stages)
@@ -232,18 +231,14 @@ class Continuous:
                 costate,
             )
 
-        sums = _over_stages(
-            lambda j, sums: self.quadrature.stage(sums, j, *stage_at(j))[0],
-            self.quadrature.blank_sums(),
-        )
+        def stage(j: jax.Array, sums: Sums) -> Sums:
+            return self.quadrature.stage(sums, j, *stage_at(j))[0]
+
+        sums = repeat(0, dopri5.STAGES, stage, self.quadrature.blank_sums(), cursor.y)
         zero = jnp.zeros_like(cursor.y)
         return _Trial(
             cursor.y, zero, step.y, step.error, sums, stage_at, step.memory, step.converged
         )
-
-
-def _over_stages(body: Any, carry: Any) -> Any:
-    return jax.lax.fori_loop(np.int32(0), np.int32(dopri5.STAGES), body, carry)
 
 
 def _node(j: jax.Array, start: jax.Array, end: jax.Array) -> jax.Array:

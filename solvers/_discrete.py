@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from adjoint._lanes import any_lane, loop, read, write
+from adjoint._lanes import any_lane, loop, read, repeat, write
 
 from . import _dopri5 as dopri5
 from ._pullback import accumulate, pull_if, zeros_for
@@ -72,9 +71,8 @@ class Discrete:
             return y_bar + state_bar, stages_bar, accumulate(total, part)
 
         last = any_lane(active & (step.start <= stretch.floor))
-        y_bar, stages_bar, total = jax.lax.fori_loop(
-            np.int32(0), self.cost + last.astype(jnp.int32), stage, (y_bar, stages_bar, cursor.sums)
-        )
+        count = self.cost + last.astype(jnp.int32)
+        y_bar, stages_bar, total = repeat(0, count, stage, (y_bar, stages_bar, cursor.sums), y)
         cursor = cursor._replace(
             s=jnp.where(active, step.start, cursor.s),
             costate=jnp.where(active, y_bar, cursor.costate),

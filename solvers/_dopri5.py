@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adjoint._lanes import read, write
+from adjoint._lanes import read, repeat, write
 
 from ._clock import Rate
 from ._method import Method, Trial
@@ -94,7 +94,7 @@ class Dopri5(Method):
             return write(stages, j, rate(s, stage_state(j, y, s1 - s0, stages)))
 
         first = jnp.zeros((STAGES, *y.shape), y.dtype).at[0].set(memory)
-        stages = jax.lax.fori_loop(np.int32(1), np.int32(STAGES), stage, first)
+        stages = repeat(1, STAGES, stage, first, y)
         h = (s1 - s0).astype(y.dtype)
         # The last two stages share a time, so their difference estimates the Jacobian's size.
         gap = combine(WEIGHTS - COUPLING[-2], stages)

@@ -125,7 +125,7 @@ def first_crossing(
     signs = jnp.sign(points.values - watch.offset[None])
     previous = jnp.concatenate([watch.side[None], signs[:-1]])
     allowed = np.array(directions)
-    crosses = (previous != 0) & (signs != previous) & (previous * allowed[None] <= 0)
+    crosses = (previous != 0) & (signs * previous <= 0) & (previous * allowed[None] <= 0)
 
     def first(flags: jax.Array, values: jax.Array) -> jax.Array:
         return jax.vmap(read, (1, 0))(values, jnp.argmax(flags, axis=0))

@@ -184,6 +184,7 @@ def _settle_events(
     )
     before, after = jax.vmap(state_at)(jnp.stack([crossing.before, crossing.after]))
     s, y = select(crossing.found, (crossing.after, after), (point.s, point.y))
+    s = jnp.where(crossing.lost, start.s, s)
     moved = scene._replace(watch=crossing.watch, before=(crossing.before, before))
     return point._replace(s=s, y=y, tally=tally), accepted, select(accepted, moved, scene)
 

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adjoint._lanes import select
+
 from . import _control as control
 from ._dopri5 import ERROR_WEIGHTS, WEIGHTS, row
 from ._pullback import accumulate, pull, pull_if, zeros_for
@@ -26,9 +28,8 @@ _WEIGHTED = np.flatnonzero(WEIGHTS)
 
 class Integral(NamedTuple):
     own: Any
+    """One sample's integrals: for its own parameters, and the witness."""
     shared: Any
-    mass: list[jax.Array]
-    """The sum of the sizes of the increments, for each controlled leaf: its scale."""
 
 
 class Sums(NamedTuple):
@@ -42,11 +43,10 @@ def _call(field: Any, y: jax.Array, t: jax.Array) -> jax.Array:
     return field(t, y)
 
 
-def _sizes(leaf: jax.Array) -> jax.Array:
-    """The size of each entry of a small leaf, or of a large leaf as a whole."""
-    if leaf.size > control.SMALL_LEAF:
-        return control.rms(jnp.abs(leaf))
-    return jnp.abs(leaf)
+def _sizes(leaf: jax.Array, unit: jax.Array) -> jax.Array:
+    """The size of each entry of a small leaf, or of a large leaf as a whole, over `unit`."""
+    sizes = jnp.abs(leaf).astype(unit.dtype) * (1 / unit)
+    return control.rms(sizes) if leaf.size > control.SMALL_LEAF else sizes
 
 
 def _split(field: Any, trained: Any, batch: bool) -> tuple[Any, Any]:
@@ -67,7 +67,7 @@ def _direction(leaf: jax.Array, seed: int) -> jax.Array:
     for multiplier in 0x85EBCA6B, 0xC2B2AE35:
         bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
     scale = control.rms(jnp.abs(leaf))
-    noise = (bits.astype(jnp.float32) / 2**31 - 1).astype(scale.dtype).reshape(leaf.shape)
+    noise = (bits.astype(jnp.float32) / 2.0**31 - 1).astype(scale.dtype).reshape(leaf.shape)
     return (noise * jnp.where(scale > 0, scale, 1)).astype(leaf.dtype)
 
 
@@ -93,9 +93,7 @@ class Quadrature:
         return Sums(zeros, zeros if self._controlled else None)
 
     def begin(self) -> Integral:
-        sums = self.blank_sums()
-        mass = [_sizes(leaf) for leaf in jax.tree.leaves(sums.error)]
-        return Integral(sums.mean[0], zeros_for(self.field, self.shared), mass)
+        return Integral(self.blank_sums().mean, zeros_for(self.field, self.shared))
 
     def stage(
         self, sums: Sums, j: jax.Array, t: jax.Array, y: jax.Array, costate: jax.Array
@@ -111,49 +109,28 @@ class Quadrature:
             error = accumulate(sums.error, (own, witness), row(ERROR_WEIGHTS, j, y))
         return Sums(mean, error), slope, y_bar
 
-    def errors(
-        self, integral: Integral, sums: Sums, h: jax.Array
-    ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-        """The error ratio with and without an absolute tolerance, and the new masses."""
+    def errors(self, integral: Integral, sums: Sums, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The error ratio in the worst leaf, with an absolute tolerance and without one."""
         rules, unit = self.task.problem.backward, self.task.unit
         firm = wish = jnp.zeros_like(unit)
         if sums.error is None:
-            return firm, wish, []
-        precisions = [
-            jnp.finfo(x.dtype).eps for x in jax.tree.leaves(eqx.filter(self.field, self.own))
-        ]
-        masses = []
-        for mass, mean, error, eps in zip(
-            integral.mass,
-            jax.tree.leaves(sums.mean),
-            jax.tree.leaves(sums.error),
-            [*precisions, 0],
-            strict=False,
-        ):
-            step, per_unit = h.astype(mass.dtype), (1 / unit).astype(mean.dtype)
-            masses.append(mass + step * _sizes(per_unit * mean))
-            size = step * _sizes(per_unit * error)
-            relative = jnp.maximum(rules.rtol, float(eps)).astype(mass.dtype) * masses[-1]
-            allowed = relative + jnp.asarray(rules.atol, mass.dtype)
-            firm = jnp.maximum(firm, control.ratio(size, allowed).astype(unit.dtype))
-            wish = jnp.maximum(wish, control.ratio(size, relative).astype(unit.dtype))
-        return firm, wish, masses
+            return firm, wish
+        parameters = [*jax.tree.leaves(eqx.filter(self.field, self.own)), unit]
+        columns = integral.own, accumulate(integral.own, sums.mean, h), sums.error
+        for parameter, *leaves in zip(parameters, *map(jax.tree.leaves, columns), strict=False):
+            before, after, error = (_sizes(leaf, unit) for leaf in leaves)
+            error *= jnp.abs(h).astype(unit.dtype)
+            rtol = jnp.maximum(rules.rtol, float(jnp.finfo(parameter.dtype).eps))
+            relative = rtol * jnp.maximum(before, after)
+            firm = jnp.maximum(firm, control.ratio(error, relative + rules.atol))
+            wish = jnp.maximum(wish, control.ratio(error, relative))
+        return firm, wish
 
     def advance(
-        self,
-        integral: Integral,
-        accepted: jax.Array,
-        h: jax.Array,
-        sums: Sums,
-        mass: list[jax.Array],
-        stage_at: Any,
+        self, integral: Integral, accepted: jax.Array, h: jax.Array, sums: Sums, stage_at: Any
     ) -> Integral:
         """Add a step if it was accepted. `stage_at(j)` gives its time, state and costate."""
-        own, mass = jax.tree.map(
-            lambda new, old: jnp.where(accepted, new, old),
-            (accumulate(integral.own, sums.mean[0], h), mass),
-            (integral.own, integral.mass),
-        )
+        own = select(accepted, accumulate(integral.own, sums.mean, h), integral.own)
         shared = integral.shared
         if jax.tree.leaves(shared):
             ts, ys, costates = jax.vmap(stage_at)(jnp.asarray(_WEIGHTED, jnp.int32))
@@ -167,4 +144,4 @@ class Quadrature:
                 weights * costates,
             )  # fmt: skip
             shared = accumulate(shared, part)
-        return Integral(own, shared, mass)
+        return Integral(own, shared)

@@ -46,10 +46,13 @@ def pull_if(
             (batched[0], tuple(batched[2:])),
         )
         # A zero cotangent does not stop a NaN, so idle samples borrow the inputs of a live one.
-        donor = jnp.argmax(live)
-        inputs, constants = jax.tree.map(
-            lambda x: jnp.where(_lead(live, x), x, x[donor][None]), (inputs, constants)
-        )
+        donor = jnp.arange(size) == jnp.argmax(live)
+
+        def lend(x: jax.Array) -> jax.Array:
+            lent = jnp.sum(_zero_unless(donor, x), axis=0, keepdims=True, dtype=x.dtype)
+            return jnp.where(_lead(live, x), x, lent)
+
+        inputs, constants = jax.tree.map(lend, (inputs, constants))
         _, fn_bar, inputs_bar = pull(
             jax.vmap(apply, (None, 0, 0)), fn, mask, inputs, constants, _zero_unless(live, bar)
         )

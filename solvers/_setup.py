@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from adjoint._trees import PyTree
+from adjoint._varying import vary, varying_axes
 
 from ._diffrax import Diffrax
 from ._dopri5 import Dopri5
 from ._layout import Layout
 from ._options import Event, Jumps, Options
-from ._problem import Control, Plan, Problem, Start
+from ._problem import Control, Plan, Problem, Start, System
 from ._system import trace_system
 
 GRADIENTS = "continuous", "discrete", "forward"
@@ -231,6 +232,7 @@ def build_problem(
     samples: int | None = None,
     gradient: str = "continuous",
     method: Any = None,
+    y0: PyTree = None,
 ) -> Problem:
     _check_combination(gradient, method, options)
     ts = _times(ts, jumps, layout, samples)
@@ -250,5 +252,10 @@ def build_problem(
         batch=samples is not None,
         throw=bool(throw),
     )
-    system = trace_system(f, args, layout, ts.dtype, jumps, events)
-    return Problem(system, _start(ts, options), forward, backward, plan)
+    problem = Problem(System(None), _start(ts, options), forward, backward, plan)
+    axes = varying_axes((y0, args, jumps, problem))
+    system = trace_system(f, args, layout, ts.dtype, jumps, events, axes)
+    if not varying_axes(system) <= axes:
+        axes |= varying_axes(system)
+        system = trace_system(f, args, layout, ts.dtype, jumps, events, axes)
+    return vary(dataclasses.replace(problem, system=system), axes)

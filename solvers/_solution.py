@@ -96,9 +96,7 @@ class Solution(eqx.Module):
 
 
 @eqx.filter_jit
-def assemble(
-    problem: Problem, layout: Layout, ts: jax.Array, values: Values, summary: Summary
-) -> Solution:
+def assemble(problem: Problem, layout: Layout, values: Values, summary: Summary) -> Solution:
     tally, times, indices = summary.tally, values.event_times, summary.event_indices
     end, y_end = problem.start.ts[..., -1], values.ys[..., -1, :]
     if times is None or indices is None:
@@ -114,7 +112,7 @@ def assemble(
         dense = _Dense(values.dense, window, *fixed_end, problem.forward.method)
     events = jnp.sum(indices >= 0, axis=-1, dtype=jnp.int32)
     return Solution(
-        ts=ts,
+        ts=problem.start.ts,
         ys=layout.unflatten(values.ys),
         status=tally.status,
         stats=Stats(tally.steps, tally.rejected, summary.evaluations, events, tally.stiff),

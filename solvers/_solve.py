@@ -1,5 +1,6 @@
 """`solve`, the public call."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from adjoint import sweep
 from adjoint._trees import PyTree
+from adjoint._varying import vary, varying_axes
 
 from ._flow import Flow
 from ._layout import Layout
+from ._mesh import with_auto_axes
 from ._options import BackwardProbe, Event, Jumps, Options
 from ._setup import build_problem
 from ._solution import Solution, assemble
@@ -69,26 +72,33 @@ def solve(
     samples = _count_samples(y0) if batch else None
     _check_probe(options.probe, samples)
 
+    given = {
+        "f": f,
+        "ts": ts,
+        "args": args,
+        "rtol": rtol,
+        "atol": atol,
+        "max_steps": max_steps,
+        "throw": throw,
+        "options": options,
+        "jumps": jumps,
+        "events": events,
+        "samples": samples,
+        "gradient": gradient,
+        "method": method,
+    }
+    solution = with_auto_axes(_solve, y0, given, batch)
+    return dataclasses.replace(solution, ts=jnp.asarray(ts, solution.state.t.dtype))
+
+
+def _solve(y0: PyTree, given: dict[str, Any]) -> Solution:
+    batch = given["samples"] is not None
     layout = Layout.of(y0, batch)
-    problem = build_problem(
-        f,
-        layout,
-        ts,
-        args,
-        rtol=rtol,
-        atol=atol,
-        max_steps=max_steps,
-        throw=throw,
-        options=options,
-        jumps=jumps,
-        events=events,
-        samples=samples,
-        gradient=gradient,
-        method=method,
-    )
-    flow, y = Flow(problem, options.probe), layout.flatten(y0, batch)
-    _, (values, summary) = flow.run(y) if gradient == "forward" else sweep(flow, y)
-    return assemble(problem, layout, jnp.asarray(ts, problem.start.ts.dtype), values, summary)
+    problem = build_problem(layout=layout, y0=y0, **given)
+    flow, y = Flow(problem, given["options"].probe), layout.flatten(y0, batch)
+    flow, y = vary((flow, y), varying_axes(problem))
+    _, (values, summary) = flow.run(y) if given["gradient"] == "forward" else sweep(flow, y)
+    return assemble(problem, layout, values, summary)
 
 
 def _check_kind(name: str, value: Any, kind: type) -> None:

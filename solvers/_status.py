@@ -36,7 +36,7 @@ class Status(enum.IntEnum):
 
 
 class SolveError(RuntimeError):
-    """A solve failed. Under `jit` the same message arrives in JAX's own `RuntimeError`."""
+    """A solve failed. Under `jit` the same message arrives in an error of JAX's own."""
 
 
 _IMPLICIT = "method=diffrax.Kvaerno5()"

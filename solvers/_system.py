@@ -10,6 +10,7 @@ import numpy as np
 
 from adjoint._closure import Hoisted, hoist
 from adjoint._trees import PyTree
+from adjoint._varying import Axes, vary, vary_captured
 
 from ._layout import Layout
 from ._options import Event, Jumps
@@ -60,32 +61,36 @@ def trace_system(
     args: PyTree,
     layout: Layout,
     time_dtype: Any,
-    jumps: Jumps | None = None,
-    events: Sequence[Event] = (),
+    jumps: Jumps | None,
+    events: Sequence[Event],
+    axes: Axes,
 ) -> System:
-    args = _as_arrays(args)
-    point = (
-        jax.ShapeDtypeStruct((), time_dtype),
-        jax.ShapeDtypeStruct((sum(layout.sizes),), layout.dtype),
-    )
+    """`axes` are those along which the solve varies, inside `jax.shard_map`."""
+    args = vary(_as_arrays(args), axes)
+
+    def like(shape: tuple[int, ...], dtype: Any) -> Any:
+        return vary(jnp.zeros(shape, dtype), axes)
+
+    def traced(fn: Callable[..., jax.Array], *more: Any) -> Hoisted:
+        inputs = like((), time_dtype), like((sum(layout.sizes),), layout.dtype), *more
+        return vary_captured(hoist(lambda *x: vary(fn(*x), axes), *inputs), axes, *inputs)
 
     def of_state(fn: Any, name: str, *more: Any) -> Any:
         def flat(t: jax.Array, y: jax.Array, *more: Any) -> jax.Array:
             return layout.flatten_result(fn(t, layout.unflatten(y), args, *more), name)
 
-        return None if fn is None else hoist(flat, *point, *more)
+        return None if fn is None else traced(flat, *more)
 
     def of_condition(fn: Any, number: int) -> Hoisted:
         def flat(t: jax.Array, y: jax.Array) -> jax.Array:
             return _real_scalar(fn(t, layout.unflatten(y), args), number).astype(layout.dtype)
 
-        return hoist(flat, *point)
+        return traced(flat)
 
     parts: dict[str, Any] = {}
     if jumps is not None and jnp.asarray(jumps.times).size:
-        index = jax.ShapeDtypeStruct((), jnp.int32)
         parts["jump_times"] = jnp.asarray(jumps.times, time_dtype).reshape(-1)
-        parts["jump"] = _Jump(of_state(jumps.update, "The update of jumps", index))
+        parts["jump"] = _Jump(of_state(jumps.update, "The update of jumps", like((), jnp.int32)))
     if events:
         numbered = list(enumerate(events))
         parts["conditions"] = _Conditions(tuple(of_condition(e.condition, i) for i, e in numbered))
