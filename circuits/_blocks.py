@@ -4,6 +4,7 @@ Both back ends take the same flat array of entries. It comes from the angles by 
 a number of operations that does not grow with the circuit.
 """
 
+import abc
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -81,12 +82,29 @@ class _Matrix(NamedTuple):
         return self.first_entry + np.arange(self.side ** (2 - self.diagonal))
 
 
-class Blocks:
-    """The blocks of some gates. Entries are the given matrices, those of users' gates, then parts'."""
+class BlockList(abc.ABC):
+    """Blocks in order, as a back end takes them. Plans are cached by its identity."""
+
+    qubits: int
+    blocks: list[Block]
+    angle_count: int
+    matrix_count: int
+    entry_count: int
+
+    @abc.abstractmethod
+    def entries(self, angles: jax.Array, matrices: jax.Array) -> jax.Array:
+        """All matrix entries, in the dtype of `matrices`."""
+
+    def unitarity_faults(self, angles: jax.Array, matrices: jax.Array, limit: float) -> list[Fault]:
+        return []
+
+
+class Blocks(BlockList):
+    """Some gates' blocks. Entries are the given matrices, those of users' gates, then parts'."""
 
     def __init__(self, qubits: int, operations: Sequence[Operation], first_gate: int = 0) -> None:
         self.qubits = qubits
-        self.blocks: list[Block] = []
+        self.blocks = []
         self.angle_count = sum(len(op.type.angles) for op in operations)
         self.matrix_count = sum(op.matrix_size for op in operations)
         self._matrices: list[_Matrix] = []
@@ -164,7 +182,6 @@ class Blocks:
         self._place(op, Part(kind, tuple(range(len(wires)))), wires, first_entry, inputs)
 
     def entries(self, angles: jax.Array, matrices: jax.Array) -> jax.Array:
-        """All matrix entries, in the dtype of `matrices`."""
         sections = [self._matrix_entries(angles, matrices)] if self._matrices else []
         if self._parts:
             positions, scales, table = self._tables(matrices.dtype)

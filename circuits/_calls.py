@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
+from jax.sharding import Mesh
 
 from .._trees import PyTree
 from ._backend import BackendName, choose_backend
@@ -21,6 +22,7 @@ ShotCounts = int | Sequence[int]
 class RunOptions(TypedDict, total=False):
     initial_state: Any
     backend: BackendName
+    mesh: Mesh | None
 
 
 def measure(
@@ -30,11 +32,13 @@ def measure(
     key: jax.Array | None = None,
     initial_state: Any = None,
     backend: BackendName = "auto",
+    mesh: Mesh | None = None,
 ) -> PyTree:
     """Take any pytree of measurements, such as `Expval(H)` and `Probs([0])`, to their results.
 
     They share one forward run, and one reverse sweep. `key` is needed if any has shots.
-    `initial_state` is flat and normalised, and defaults to |0...0>.
+    `initial_state` is flat and normalised, and defaults to |0...0>. `backend` is `"auto"`,
+    `"native"` or `"xla"`. With `mesh`, the state is split over that mesh's devices.
     """
     if not isinstance(circuit, Circuit):
         raise TypeError(f"Expected a Circuit, but got {circuit!r}. Use Circuit(num_wires, gates).")
@@ -46,7 +50,7 @@ def measure(
             raise TypeError("Shots need random numbers. Pass key=jax.random.key(seed).")
     if initial_state is not None:
         initial_state = to_leaf(as_array(initial_state))
-    results, faults = execute(circuit, flat, initial_state, key, choose_backend(backend))
+    results, faults = execute(circuit, flat, initial_state, key, choose_backend(backend), mesh)
     if any(is_traced(fault.errors) for fault in faults):
         _check_known_inputs(flat, initial_state)
     for fault in faults:

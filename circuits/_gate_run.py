@@ -11,7 +11,7 @@ from .._segment import Segment, Wanted
 from .._trees import PyTree, fill_zeros, pull_back
 from . import _xla
 from ._backend import Backend
-from ._blocks import Blocks
+from ._blocks import BlockList
 from ._checks import Fault, tolerance
 from ._memory import check_fits
 from ._pool import Pool
@@ -33,7 +33,7 @@ class GateRun(Segment):
     first_angle: int = eqx.field(static=True)
     first_matrix: int = eqx.field(static=True)
     """The pools are a whole circuit's. This run's numbers start at these places."""
-    blocks: Blocks = eqx.field(static=True)
+    blocks: BlockList = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
     backend: Backend = eqx.field(static=True)
     from_zero: bool = eqx.field(static=True)

@@ -55,17 +55,33 @@ class Register:
         )
 
     def apply_sparse(self, matrix: Csr, wires: Sequence[int], state: jax.Array) -> jax.Array:
-        values, columns, starts = matrix
-        rows = self._rows(wires, state)
-        products = values.astype(state.dtype)[:, None] * rows[columns]
-        summed = jax.ops.segment_sum(products, csr_rows(matrix), len(rows), indices_are_sorted=True)
-        return self._unrows(wires, summed)
+        return self.apply_entries(matrix[0], csr_rows(matrix), matrix[1], wires, state)
+
+    def apply_entries(
+        self, values: Any, rows: Any, columns: Any, wires: Sequence[int], state: jax.Array
+    ) -> jax.Array:
+        """The matrix that has `values` at `rows` and `columns`."""
+        matrix = self._rows(wires, state)
+        products = values.astype(state.dtype)[:, None] * matrix[columns]
+        return self._unrows(wires, jax.ops.segment_sum(products, rows, len(matrix)))
 
     def project(self, vector: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
         """`|vector><vector|` on the wires."""
-        column = vector.astype(state.dtype)[:, None]
-        overlaps = jnp.sum(column.conj() * self._rows(wires, state), axis=0, keepdims=True)
-        return self._unrows(wires, column * overlaps)
+        vector = vector.astype(state.dtype)
+        return self.expand(vector, wires, self.contract(vector, wires, state))
+
+    def contract(self, vector: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        """`<vector|` on the wires, which leaves a state of the others."""
+        return jnp.sum(vector.conj()[:, None] * self._rows(wires, state), axis=0)
+
+    def expand(self, vector: jax.Array, wires: Sequence[int], rest: jax.Array) -> jax.Array:
+        """`vector` on the wires, and `rest` on the others."""
+        return self._unrows(wires, vector[:, None] * rest[None])
+
+    def prepare(self, vector: jax.Array, wires: Sequence[int]) -> jax.Array:
+        """`vector` on the wires, and 0 on the others."""
+        others = 2 ** (len(self.wires) - len(wires))
+        return self._unrows(wires, jnp.pad(vector[:, None], [(0, 0), (0, others - 1)]))
 
     def select(self, wires: Sequence[int], values: Any, state: jax.Array) -> jax.Array:
         """The state where the wires hold the values, and zero elsewhere."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._blocks import Block, Blocks, bits_of, mask_of
+from ._blocks import Block, BlockList, bits_of, mask_of
 from ._light_cone import plan_phases
 from ._parts import Kind
 from ._planner import Footprint, plan_stages
@@ -48,7 +48,7 @@ class StageRun:
     inputs: tuple[tuple[range, ...], ...]
 
 
-def _stage_width(blocks: Blocks) -> int:
+def _stage_width(blocks: BlockList) -> int:
     """Wider stages make fewer passes over the state, but their matrices cost more to build."""
     usual = 2 if blocks.qubits <= 9 else 3 if blocks.qubits <= 14 else 4
     widest = max((len(b.bits) for b in blocks.blocks if len(b.bits) <= _WIDEST_FUSED), default=0)
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def plan_runs(blocks: Blocks, from_zero: bool) -> Plan:
+def plan_runs(blocks: BlockList, from_zero: bool) -> Plan:
     width, large = _stage_width(blocks), blocks.qubits >= _LARGE_FROM_QUBITS
     # Every wire meets some stage anyway, so blocks on one wire should not sway the choice.
     footprints = [

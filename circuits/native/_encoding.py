@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._blocks import Blocks
+from .._blocks import BlockList
 from .._parts import Form, Kind
 from ._passes import Pass
 from ._tiling import TiledStage
@@ -13,7 +13,7 @@ _ROTATIONS = len(Kind)
 
 
 def encode(
-    blocks: Blocks, stages: Sequence[TiledStage], trained: bytes = b"", to_start: bool = True
+    blocks: BlockList, stages: Sequence[TiledStage], trained: bytes = b"", to_start: bool = True
 ) -> np.ndarray:
     """`trained` has a 1 for each input being differentiated.
 

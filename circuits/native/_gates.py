@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import _xla
 from .._backend import Backend
-from .._blocks import Blocks
+from .._blocks import BlockList
 from .._memory import check_fits
 from .._primitive import (
     batch_sizes,
@@ -30,7 +30,7 @@ from ._tiling import plan_tiles
 @dataclasses.dataclass(frozen=True)
 class _Call:
     backend: Backend
-    blocks: Blocks
+    blocks: BlockList
     from_zero: bool
     trained: bytes = dataclasses.field(default=b"", repr=False)
     to_start: bool = True
@@ -150,7 +150,7 @@ _backward_p = _define(
 
 
 def forward(
-    backend: Backend, blocks: Blocks, entries: jax.Array, state: jax.Array | None
+    backend: Backend, blocks: BlockList, entries: jax.Array, state: jax.Array | None
 ) -> jax.Array:
     """The state after the blocks. `None` stands for |0...0>."""
     operands = map(one_row, [entries] if state is None else [entries, state])
@@ -160,7 +160,7 @@ def forward(
 def backward(
     backend: Backend,
     from_zero: bool,
-    blocks: Blocks,
+    blocks: BlockList,
     trained: bytes,
     to_start: bool,
     entries: jax.Array,

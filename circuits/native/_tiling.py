@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._blocks import Blocks, bits_of, mask_of
+from .._blocks import BlockList, bits_of, mask_of
 from .._light_cone import plan_phases
 from .._parts import Kind
 from .._planner import Footprint, Stage, plan_stages
@@ -37,7 +37,7 @@ def _log2(value: int) -> int:
 
 @functools.lru_cache(maxsize=64)
 def plan_tiles(
-    blocks: Blocks, amplitude_bytes: int, vector_bytes: int, from_zero: bool
+    blocks: BlockList, amplitude_bytes: int, vector_bytes: int, from_zero: bool
 ) -> list[TiledStage]:
     """From |0...0>, a wire is 0 until a gate moves it, and tiles where it is 1 are left out."""
     qubits = blocks.qubits

@@ -53,7 +53,7 @@ def rotation_layers(rng, qubits):
     return ops
 
 
-def check_against_reference(rng, qubits, ops, dtype, start=None):
+def check_against_reference(rng, qubits, ops, dtype, start=None, backend="native"):
     words = random_words(rng, qubits, 6)
     coefficients = rng.normal(size=6)
     target = random_state(rng, qubits)
@@ -69,7 +69,7 @@ def check_against_reference(rng, qubits, ops, dtype, start=None):
     def ours(angles):
         wanted = qc.Expval(qc.PauliSum(coefficients, words)), qc.Overlap(target), qc.State()
         energy, overlap, state = qc.measure(
-            circuit.with_angles(angles), wanted, initial_state=initial, backend="native"
+            circuit.with_angles(angles), wanted, initial_state=initial, backend=backend
         )
         return energy + 10 * overlap.imag, state
 
