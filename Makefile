@@ -20,13 +20,20 @@ lint: $(VENV)/.with-lint
 	$(RUN) -m mypy
 
 bench: $(VENV)/.with-bench
-	$(RUN) -m benchmarks $(ARGS)
+	-@$(MAKE) $(VENV)-mindquantum/.installed
+	MINDQUANTUM_PYTHON=$(VENV)-mindquantum/bin/python $(RUN) -m benchmarks $(ARGS)
+
+# This peer has no build for Python 3.12. Without 3.11 it is left out, and the table says so.
+$(VENV)-mindquantum/.installed:
+	python3.11 -m venv $(@D)
+	$(@D)/bin/python -m pip install mindquantum
+	@touch $@
 
 sanitize: $(VENV)/.with-test
 	PYTHON=$(RUN) bash .ci/sanitize
 
 clean:
-	rm -rf $(VENV) build dist out *.egg-info circuits/native/_kernel*
+	rm -rf $(VENV) $(VENV)-mindquantum build dist out *.egg-info circuits/native/_kernel*
 
 $(RUN):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("adjoint needs Python 3.11 or later, not " + sys.version.split()[0] + ". Run make PYTHON=python3.12")'

@@ -1,5 +1,7 @@
 """Each library's best form of value and gradient on a circuit workload."""
 
+import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +11,24 @@ import numpy as np
 
 from adjoint import circuits as qc
 
+from .worker import Worker
 from .workloads import Workload
 
 Contender = Callable[[], tuple[Any, Any]]
 
-# Building a sparse Hamiltonian on more qubits than this takes gigabytes.
-_SPARSE_UP_TO_QUBITS = 20
+
+def _sparse_may_pay(workload: Workload) -> bool:
+    """Only while the matrix is small: a large one is slower than the terms that it sums."""
+    flips = {frozenset(f[1:] for f in word.split() if f[0] != "Z") for word in workload.words}
+    return len(flips) << workload.qubits <= 2**23
 
 
 def energy_function(workload: Workload, **options: Any) -> Callable[[jax.Array], Any]:
     circuit, observable = workload.circuit(), workload.observable()
     return jax.jit(
-        jax.value_and_grad(lambda angles: qc.expval(circuit.with_angles(angles), observable, **options))
+        jax.value_and_grad(
+            lambda angles: qc.expval(circuit.with_angles(angles), observable, **options)
+        )
     )
 
 
@@ -40,7 +48,7 @@ def lightning(workload: Workload, device_name: str = "lightning.qubit") -> dict[
         for word in workload.words
     ]
     forms = {"Lightning": qml.Hamiltonian(workload.coefficients, words)}
-    if workload.qubits <= _SPARSE_UP_TO_QUBITS:
+    if _sparse_may_pay(workload):
         matrix = forms["Lightning"].sparse_matrix(wire_order=wires)
         forms["Lightning (sparse)"] = qml.SparseHamiltonian(matrix, wires=wires)
     device = qml.device(device_name, wires=workload.qubits)
@@ -71,7 +79,9 @@ def qulacs(workload: Workload) -> dict[str, Contender]:
             if len(letters) == 1:
                 getattr(circuit, f"add_parametric_{gate.name}_gate")(*gate.wires, -angle[0])
             else:
-                circuit.add_parametric_multi_Pauli_rotation_gate(list(gate.wires), letters, -angle[0])
+                circuit.add_parametric_multi_Pauli_rotation_gate(
+                    list(gate.wires), letters, -angle[0]
+                )
         elif gate.has_angle:
             return {}  # it has no excitation gates with a gradient
         else:
@@ -91,3 +101,19 @@ def qulacs(workload: Workload) -> dict[str, Contender]:
 
 
 _PAULI_ROTATIONS = {"RX": [1], "RY": [2], "RZ": [3], "IsingXX": [1, 1], "IsingZZ": [3, 3]}
+
+
+def mindquantum(workload: Workload) -> dict[str, Contender]:
+    """Under the Python that `MINDQUANTUM_PYTHON` names, if there is one."""
+    if not os.access(python := os.environ.get("MINDQUANTUM_PYTHON", ""), os.X_OK):
+        return {}
+    job = {**dataclasses.asdict(workload), "angles": workload.angles.tolist()}
+    forms = {"MindQuantum": False} | (
+        {"MindQuantum (sparse)": True} if _sparse_may_pay(workload) else {}
+    )
+    return {
+        name: Worker(
+            "benchmarks.mindquantum_worker", {**job, "sparse": sparse}, os.path.abspath(python)
+        )
+        for name, sparse in forms.items()
+    }

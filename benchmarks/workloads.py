@@ -61,7 +61,9 @@ def qaoa(qubits: int = 20, rounds: int = 4) -> Workload:
     edges += [(q, q + qubits // 2) for q in range(qubits // 2)]
     one = [GateSpec("IsingZZ", e) for e in edges] + [GateSpec("RX", (q,)) for q in range(qubits)]
     gates = [GateSpec("Hadamard", (q,), False) for q in range(qubits)] + one * rounds
-    return Workload(f"qaoa-{qubits}", qubits, gates, [0.5] * len(edges), [f"Z{a} Z{b}" for a, b in edges])
+    return Workload(
+        f"qaoa-{qubits}", qubits, gates, [0.5] * len(edges), [f"Z{a} Z{b}" for a, b in edges]
+    )
 
 
 def water() -> Workload:
