@@ -55,6 +55,7 @@ from ._constructors import (
     Toffoli,
     define_gate,
 )
+from ._evolve import Evolve
 from ._gate import Gate
 from ._layers import layer, repeat
 from ._matrix_observables import Hermitian, Projector, SparseHamiltonian
@@ -62,6 +63,7 @@ from ._measurements import Counts, Expval, Overlap, Probs, Sample, State, Var
 from ._observable import Observable
 from ._pauli_sum import PauliSum
 from .interop._hamiltonian import read_hamiltonian
+from .interop._qasm import read_qasm
 
 __all__ = [
     "CNOT",
@@ -89,6 +91,7 @@ __all__ = [
     "DoubleExcitation",
     "DoubleExcitationMinus",
     "DoubleExcitationPlus",
+    "Evolve",
     "Expval",
     "Gate",
     "GlobalPhase",
@@ -137,6 +140,7 @@ __all__ = [
     "probs",
     "qaoa",
     "read_hamiltonian",
+    "read_qasm",
     "repeat",
     "sample",
     "singles_doubles",

@@ -1,12 +1,12 @@
 """Common parametrised circuits."""
 
 import itertools
+from collections.abc import Sized
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from ._checks import check_angles, is_integer
+from ._checks import check_angles, is_integer, listed
 from ._circuit import Circuit
 from ._constructors import (
     CNOT,
@@ -20,6 +20,7 @@ from ._constructors import (
     SingleExcitation,
 )
 from ._layers import layer, repeat
+from ._pool import to_leaf
 
 
 def hardware_efficient(angles: Any) -> Circuit:
@@ -47,21 +48,21 @@ def qaoa(graph: Any, gammas: Any, betas: Any, *, num_wires: int | None = None) -
     0, 1, 2 and so on. `num_wires` defaults to one more than the highest node.
     """
     nodes = list(getattr(graph, "nodes", ()))
-    edges = list(graph.edges(data="weight", default=1.0) if hasattr(graph, "edges") else graph)
-    if not edges or any(len(edge) not in (2, 3) for edge in edges):
+    edges = listed(graph.edges(data="weight", default=1.0) if hasattr(graph, "edges") else graph)
+    if not edges or not all(isinstance(edge, Sized) and len(edge) in (2, 3) for edge in edges):
         raise ValueError(f"qaoa got the edges {edges}. Give a list of (a, b) or (a, b, weight).")
     pairs = [tuple(edge[:2]) for edge in edges]
     nodes += [node for pair in pairs for node in pair]
     if not all(map(is_integer, nodes)):
         label = next(node for node in nodes if not is_integer(node))
         raise TypeError(f"qaoa got the node {label!r}. Number the nodes from 0.")
-    gammas, betas = check_angles("qaoa", gammas), check_angles("qaoa", betas)
+    gammas, betas = (to_leaf(check_angles("qaoa", angles)) for angles in (gammas, betas))
     if gammas.ndim != 1 or gammas.shape != betas.shape:
         raise ValueError(
             f"qaoa got gammas of shape {gammas.shape} and betas of shape {betas.shape}. "
             "Give one of each for every round."
         )
-    weights = jnp.asarray([edge[2] if len(edge) == 3 else 1.0 for edge in edges], gammas.dtype)
+    weights = to_leaf(check_angles("An edge of qaoa", [(*edge, 1.0)[2] for edge in edges]))
     wires = range(int(max(nodes)) + 1 if num_wires is None else num_wires)
 
     def one_round(angles: tuple[Any, Any]) -> list[Any]:

@@ -9,15 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._pool import as_array, is_traced
+from ._pool import as_own_array, is_traced
 
 Wires = int | Iterable[int]
+
+
+def any_traced(tree: Any) -> bool:
+    return any(map(is_traced, jax.tree.leaves(tree)))
 
 
 def is_integer(value: Any) -> bool:
     if isinstance(value, np.ndarray | jax.Array):
         return not is_traced(value) and value.shape == () and value.dtype.kind in "iu"
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def listed(values: Iterable[Any]) -> list[Any]:
+    """Inside `jit`, stepping through a known JAX array would give traced entries."""
+    is_known_array = isinstance(values, jax.Array) and not is_traced(values)
+    return np.asarray(values).tolist() if is_known_array else list(values)
 
 
 def check_wires(owner: str, wires: Any, count: int | None = None) -> tuple[int, ...]:
@@ -27,7 +37,7 @@ def check_wires(owner: str, wires: Any, count: int | None = None) -> tuple[int, 
     elif is_traced(wires) or not isinstance(wires, Iterable) or getattr(wires, "shape", 0) == ():
         raise TypeError(f"{owner} got wires={wires!r}. Give a known integer, or a list of them.")
     else:
-        given = list(wires)
+        given = listed(wires)
     for wire in given:
         if type(wire) is not int and not is_integer(wire):
             raise TypeError(f"{owner} got the wire {wire!r}. Wires are known integers, from 0.")
@@ -54,8 +64,8 @@ def check_wires_exist(owner: str, wires: Iterable[int], qubits: int) -> None:
 
 def check_bits(owner: str, bits: Any, count: int) -> tuple[int, ...]:
     """One known 0 or 1 for each of `count` wires, from a list or a string."""
-    if is_traced(bits):
-        raise TypeError(f"{owner} must be known, not traced. Pass them as a list.")
+    if any_traced(bits):
+        raise TypeError(f"{owner} must be known, not traced. Pass them as Python integers.")
     values = list(bits) if isinstance(bits, str) else np.ravel(bits).tolist()
     if len(values) != count or any(value not in (0, 1, "0", "1") for value in values):
         raise ValueError(f"{owner} are {bits!r}. Give a 0 or a 1 for each of the {count} wires.")
@@ -65,7 +75,7 @@ def check_bits(owner: str, bits: Any, count: int) -> tuple[int, ...]:
 def check_angles(owner: str, angles: Any) -> Any:
     """An array of real angles, finite if they are known."""
     try:
-        values = as_array(angles)
+        values = as_own_array(angles)
     except (TypeError, ValueError):
         raise TypeError(f"{owner} got the angle {angles!r}. Angles are real numbers.") from None
     if jnp.iscomplexobj(values):
@@ -129,6 +139,15 @@ def not_unitary(name: str, error: float) -> str:
     return (
         f"The matrix of {name} is not unitary: U†U differs from the identity by {error:.2g}. "
         "The reverse sweep undoes each gate, so give a unitary matrix, to full precision."
+    )
+
+
+def finite_fault(owner: str, values: Any) -> Fault:
+    xp = array_module(values)
+    return Fault(
+        xp.where(xp.isfinite(values).all(), 0, 1),
+        0,
+        lambda *_: f"{owner} is NaN or infinite. Give finite numbers.",
     )
 
 

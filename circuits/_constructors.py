@@ -12,6 +12,7 @@ import numpy as np
 from ._checks import (
     Fault,
     Wires,
+    any_traced,
     check_angles,
     check_bits,
     check_shape,
@@ -24,7 +25,7 @@ from ._checks import (
 )
 from ._gate import Gate, Operation
 from ._gate_table import GATES, GateType
-from ._pool import Pool, as_array, is_traced, to_leaf
+from ._pool import Pool, as_own_array, is_traced, to_leaf
 
 MAX_MATRIX_WIRES = 12
 MAX_DIAGONAL_WIRES = 24
@@ -84,6 +85,23 @@ def _constructor(row: GateType) -> Callable[..., Gate]:
     return construct
 
 
+def _angle_names(name: str, matrix: Callable[..., Any]) -> tuple[str, ...]:
+    if not callable(matrix):
+        raise TypeError(
+            f"{name} got {matrix!r} in place of a function from angles to a matrix. "
+            "For a fixed matrix, use QubitUnitary."
+        )
+    parameters = inspect.signature(matrix).parameters.values()
+    needed = [one for one in parameters if one.default is one.empty and one.kind != one.VAR_KEYWORD]
+    for one in needed:
+        if one.kind in (one.VAR_POSITIONAL, one.KEYWORD_ONLY) or one.name == "wires":
+            raise TypeError(
+                f"The function of {name} has the parameter {one}. Give it one positional "
+                "parameter for each angle, and name none of them wires."
+            )
+    return tuple(one.name for one in needed)
+
+
 def define_gate(name: str, matrix: Callable[..., Any], *, wires: int) -> Callable[..., Gate]:
     """Make a new type of gate on `wires` wires, from a JAX function of its angles.
 
@@ -94,11 +112,7 @@ def define_gate(name: str, matrix: Callable[..., Any], *, wires: int) -> Callabl
         raise ValueError(
             f"{name} got wires={wires!r}. Give their number, from 1 to {MAX_MATRIX_WIRES}."
         )
-    angles = tuple(
-        parameter.name
-        for parameter in inspect.signature(matrix).parameters.values()
-        if parameter.default is parameter.empty
-    )
+    angles = _angle_names(name, matrix)
     traced = jax.make_jaxpr(lambda *a: jnp.asarray(matrix(*a)))(*[0.0] * len(angles))
     check_shape(f"The matrix of {name}", traced.out_avals[0], (2**wires, 2**wires), wires)
     if any(map(is_traced, traced.consts)):
@@ -193,7 +207,7 @@ def MultiControlledX(wires: Wires, control_values: Sequence[int] | None = None) 
 
 def _matrix_gate(name: str, matrix: Any, wires: Wires, diagonal: bool) -> Gate:
     wires = _some_wires(name, wires, MAX_DIAGONAL_WIRES if diagonal else MAX_MATRIX_WIRES)
-    matrix = as_array(matrix)
+    matrix = as_own_array(matrix)
     check_shape(f"The matrix of {name}", matrix, (2 ** len(wires),) * (2 - diagonal), len(wires))
     if not is_traced(matrix):
         errors = unitarity_error(np.asarray(matrix)[None], diagonal)
@@ -214,7 +228,7 @@ def DiagonalQubitUnitary(D: Any, wires: Wires) -> Gate:
 def BasisState(state: Any, wires: Wires) -> Gate:
     """Starts each wire in 0 or 1. It must come before any other gate on those wires."""
     wires = _some_wires("BasisState", wires)
-    if not any(map(is_traced, jax.tree.leaves(state))):
+    if not any_traced(state):
         bits = check_bits("The bits of BasisState", state, len(wires))
         return Gate([Operation(GATES["BasisState"], wires, bits)])
     traced = jax.lax.stop_gradient(jnp.asarray(state))
@@ -228,7 +242,7 @@ def BasisState(state: Any, wires: Wires) -> Gate:
 def StatePrep(state: Any, wires: Wires) -> Gate:
     """Starts the wires in a normalised state, which may be trained. It must come first on them."""
     wires = _some_wires("StatePrep", wires)
-    state = as_array(state)
+    state = as_own_array(state)
     check_shape("The state of StatePrep", state, (2 ** len(wires),), len(wires))
     if not is_traced(state):
         norm_fault("The state of StatePrep", state).raise_if_known()

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from ._gate import Gate, Operation
+from ._gate_table import GATES
 from ._pool import is_traced
 
 _LINE_WIDTH = 100
@@ -23,28 +24,31 @@ _TARGET_NAMES = {
 
 def _labels(op: Operation, angles: list[str]) -> dict[int, str]:
     """What to write on each wire that the gate touches."""
-    name, wires, controls = op.type.name, op.wires, dict(op.controls)
+    wires, controls = op.wires, dict(op.controls)
+    # A user's gate may bear the name of one in the table, but must not be drawn as that one.
+    name = op.type.name if GATES.get(op.type.name) is op.type else ""
     if name in _TARGET_NAMES:
         controls |= dict(zip(wires[:-1], op.option or itertools.repeat(1), strict=False))
         name, wires = _TARGET_NAMES[name], wires[-1:]
     elif name == "CSWAP":
         controls[wires[0]] = 1
         name, wires = "SWAP", wires[1:]
-    text = (
-        _SHORT_NAMES.get(name, name)
-        + "†" * op.inverted
-        + (f"({', '.join(angles)})" if angles else "")
-    )
+    elif name == "PCPhase":
+        angles = [*angles, f"dim={op.option}"]
+    text = _SHORT_NAMES.get(name, name or op.type.name) + "†" * op.inverted
+    text += f"({', '.join(angles)})" if angles else ""
+    dots = {wire: "●" if value else "○" for wire, value in controls.items()}
     if not wires:
-        wires = (next(wire for wire in itertools.count() if wire not in controls),)
-    labels = {wire: text for wire in wires}
+        host = max(dots, default=0)
+        return dots | {host: dots.get(host, "") + text}
+    labels = dict.fromkeys(wires, text)
     if name == "BasisState" and op.option:
         labels = {wire: f"|{bit}⟩" for wire, bit in zip(wires, op.option, strict=True)}
     elif name == "PauliRot":
         labels = {wire: f"{text}:{letter}" for wire, letter in zip(wires, op.option, strict=True)}
     elif name != "SWAP" and list(wires) != sorted(wires):
         labels = {wire: f"{text}:{place}" for place, wire in enumerate(wires)}
-    return labels | {wire: "●" if value else "○" for wire, value in controls.items()}
+    return labels | dots
 
 
 def _angle_texts(gates: Gate) -> list[str]:
@@ -63,7 +67,7 @@ def draw(qubits: int, gates: Gate) -> str:
     depth = [0] * qubits
     for op in gates._operations[:_MAX_GATES]:
         labels = _labels(op, list(itertools.islice(angles, len(op.type.angles))))
-        span = range(min(labels), min(max(labels) + 1, qubits))
+        span = range(min(labels), max(labels) + 1)
         column = max(depth[wire] for wire in span)
         if column == len(columns):
             columns.append({})

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._checks import Wires, array_module, check_angles
+from ._checks import Wires, check_angles, is_integer, listed
 from ._gate import Gate, join
-from ._pool import Pool
+from ._pool import Pool, as_array, to_leaf
 
 
 def layer(gate: Callable[..., Gate], angles: Any = None, *, wires: Iterable[Wires]) -> Gate:
@@ -18,12 +18,18 @@ def layer(gate: Callable[..., Gate], angles: Any = None, *, wires: Iterable[Wire
     `angles` has one angle for each entry, or one row for a gate that takes several. A single
     number serves every entry.
     """
-    places = list(wires)
+    if not callable(gate):
+        raise TypeError(
+            f"layer got {gate!r}. Give the gate uncalled, as in layer(RX, angles, ...)."
+        )
+    if is_integer(wires):
+        raise TypeError(f"layer got wires={wires}. Give a list of wires, such as range({wires}).")
+    places = listed(wires)
     if angles is None:
         return join([gate(wires=place) for place in places])
     values = check_angles("layer", angles)
     if values.ndim == 0:
-        values = array_module(values).repeat(values[None], len(places))
+        values = values.repeat(len(places))
     if values.ndim > 2 or len(values) != len(places):
         raise ValueError(
             f"layer got angles of shape {values.shape} for {len(places)} gates. Give one angle "
@@ -31,7 +37,7 @@ def layer(gate: Callable[..., Gate], angles: Any = None, *, wires: Iterable[Wire
         )
     markers = [0.5 + i for i in range(values.shape[1] if values.ndim == 2 else 1)]
     gates = [gate(*markers, wires=place) for place in places]
-    if any(list(getattr(one, "_angles", Pool()).pieces) != markers for one in gates):
+    if not all(_holds_exactly(one, markers) for one in gates):
         raise ValueError(
             "The function given to layer must hand its angles to one gate, unchanged. "
             "Transform the array of angles first, or use repeat()."
@@ -40,12 +46,18 @@ def layer(gate: Callable[..., Gate], angles: Any = None, *, wires: Iterable[Wire
     return Gate(shape._operations, Pool([values]), shape._matrices, shape._payloads)
 
 
+def _holds_exactly(gate: Any, markers: list[float]) -> bool:
+    """By identity: a function such as `abs` changes some angles, and not others."""
+    pieces = gate._angles.pieces if isinstance(gate, Gate) else ()
+    return list(map(id, pieces)) == list(map(id, markers))
+
+
 def repeat(make_layer: Callable[[Any], Any], angles: Any) -> Gate:
     """`make_layer(angles[0])`, then `make_layer(angles[1])` and so on, tracing it only once.
 
     `angles` is an array or a pytree of arrays. `make_layer` returns gates or a circuit.
     """
-    angles = jax.tree.map(jnp.asarray, angles, is_leaf=_is_list_of_numbers)
+    angles = jax.tree.map(_as_stack, angles, is_leaf=_is_list_of_numbers)
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(angles)}
     if len(lengths) != 1 or lengths == {()}:
         raise ValueError(
@@ -68,6 +80,12 @@ def repeat(make_layer: Callable[[Any], Any], angles: Any) -> Gate:
 
 def _is_list_of_numbers(value: Any) -> bool:
     return isinstance(value, list) and all(map(np.isscalar, jax.tree.leaves(value)))
+
+
+def _as_stack(value: Any) -> jax.Array:
+    """Python's floats leave the precision to the rest of the circuit, here as elsewhere."""
+    is_typed_in = isinstance(value, list) and np.asarray(value).dtype.kind in "fc"
+    return jnp.asarray(to_leaf(as_array(value)) if is_typed_in else value)
 
 
 def _row(payloads: Sequence[Any], index: int) -> Sequence[Any]:

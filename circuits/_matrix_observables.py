@@ -1,5 +1,6 @@
 """Observables given as a dense matrix, a sparse matrix or a state to project on."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import numpy as np
 from ._checks import (
     Fault,
     Wires,
+    any_traced,
     array_module,
     check_bits,
     check_shape,
@@ -18,12 +20,11 @@ from ._checks import (
     tolerance,
 )
 from ._observable import Eigenbasis, Observable, plain_array, probe_hermitian
-from ._pool import is_traced
 from ._register import Register
 
 
 def _check_known(observable: Observable) -> None:
-    if not any(map(is_traced, jax.tree.leaves(observable))):
+    if not any_traced(observable):
         for fault in observable._faults():
             fault.raise_if_known()
 
@@ -60,6 +61,12 @@ class Hermitian(Observable):
         return [_hermitian_fault("Hermitian", difference, size, tolerance(matrix))]
 
 
+def _basis_vector(bits: jax.Array) -> jax.Array:
+    """Zero, which fails the check of its norm, if any entry is not a bit."""
+    factors = (bits[:, None] == jnp.arange(2)[None]).astype(float)
+    return functools.reduce(jnp.kron, factors, jnp.ones(1))
+
+
 class Projector(Observable):
     """`|state><state|` on `wires`. `state` is a bit for each wire, or a normalised vector."""
 
@@ -70,7 +77,10 @@ class Projector(Observable):
     def __init__(self, state: Any, wires: Wires) -> None:
         self.wires = check_wires("Projector", wires)
         count = len(self.wires)
-        if isinstance(state, str) or plain_array(state).shape == (count,):
+        is_bits = isinstance(state, str) or plain_array(state).shape == (count,)
+        if is_bits and any_traced(state):
+            self.vector, self.bits = _basis_vector(jnp.asarray(state)), None
+        elif is_bits:
             self.vector, self.bits = None, check_bits("The bits of Projector", state, count)
         else:
             self.vector, self.bits = plain_array(state), None
@@ -116,12 +126,15 @@ class SparseHamiltonian(Observable):
         self.wires = check_wires("SparseHamiltonian", needed if wires is None else wires)
         side = 2 ** len(self.wires)
         check_shape("The matrix of SparseHamiltonian", csr, (side, side), len(self.wires))
-        self.data, self.indices, self.indptr = plain_array(csr.data), csr.indices, csr.indptr
+        self.data = plain_array(csr.data)
+        self.indices, self.indptr = (
+            a.copy() if from_scipy else a for a in (csr.indices, csr.indptr)
+        )
         if from_scipy:
             difference, size = abs(csr - csr.conj().T).max(), abs(csr).max()
             limit = tolerance(self.data)
             _hermitian_fault("SparseHamiltonian", difference, size, limit).raise_if_known()
-        elif not any(map(is_traced, jax.tree.leaves(self))):
+        elif not any_traced(self):
             with jax.ensure_compile_time_eval():
                 _check_known(self)
 

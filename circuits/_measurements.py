@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -14,7 +14,15 @@ from ._observable import Eigenbasis, Observable, outcome_index, plain_array
 from ._pauli_sum import PauliSum
 from ._pool import take
 from ._register import Register
-from ._shots import Shots, check_shots, draw_in_basis, draw_moments, draw_unbiased
+from ._shots import (
+    Shots,
+    check_draw_fits,
+    check_key,
+    check_shots,
+    draw_in_basis,
+    draw_moments,
+    draw_unbiased,
+)
 from ._words import distinct
 
 MAX_COUNTED_WIRES = 30
@@ -23,7 +31,13 @@ MAX_COUNTED_WIRES = 30
 class Measurement(eqx.Module):
     """Exact if `shots` is `None`, and otherwise made from that many random draws."""
 
-    shots: eqx.AbstractVar[Shots | None]
+    if TYPE_CHECKING:  # mypy would take an abstract variable for a field
+
+        @property
+        def shots(self) -> Shots | None: ...
+
+    else:
+        shots: eqx.AbstractVar[Shots | None]
 
     @abc.abstractmethod
     def _check(self, qubits: int) -> None:
@@ -46,7 +60,7 @@ class Measurement(eqx.Module):
         return int(np.sum(self.shots or 0))
 
     def _for_each_count(self, estimate: Callable[..., jax.Array], *draws: jax.Array) -> Any:
-        """One estimate, or for a list of shot counts a tuple with one from each share of the draw."""
+        """One estimate, or for a list of shot counts a tuple: one from each share of the draw."""
         if not isinstance(self.shots, tuple):
             return estimate(*draws)
         shares = [jnp.split(draw, np.cumsum(self.shots)[:-1]) for draw in draws]
@@ -80,6 +94,8 @@ class _OfObservable(Measurement):
 class Expval(_OfObservable):
     """The expectation of an observable."""
 
+    __init__ = _OfObservable.__init__
+
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         return register.inner(state, self.observable._apply(register, state)).real
 
@@ -88,18 +104,29 @@ class Expval(_OfObservable):
         return self._for_each_count(jnp.mean, values)
 
 
+def _slope(value: jax.Array) -> jax.Array:
+    """Zero, with all the derivatives of `value`."""
+    return value - jax.lax.stop_gradient(value)
+
+
 class Var(_OfObservable):
     """The variance of an observable."""
+
+    __init__ = _OfObservable.__init__
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         image = self.observable._apply(register, state)
         mean = register.inner(state, image).real
         # The norm of the deviation keeps the digits that <A²> - <A>² loses near an eigenstate.
-        # The last term is zero, but gives the derivative of that formula along the state itself.
         deviation = image - mean * state
-        norm = register.inner(state, state).real
-        off_sphere = mean**2 * (norm - jax.lax.stop_gradient(norm))
-        return register.inner(deviation, deviation).real - off_sphere
+        spread = register.inner(deviation, deviation).real
+        if not self.observable._hermitian_by_form():
+            # The same value, but with no slope toward non-Hermitian matrices: a gradient step
+            # then keeps a trained matrix Hermitian.
+            twice = self.observable._apply(register, deviation) - mean * deviation
+            spread = jax.lax.stop_gradient(spread) + _slope(register.inner(state, twice).real)
+        # The last term gives the derivative of <A²> - <A>² along the state itself.
+        return spread - mean**2 * _slope(register.inner(state, state).real)
 
     def _drawn(self, register: Register, key: jax.Array, state: jax.Array) -> Any:
         moments = draw_moments(self.observable, register, key, self._total_shots, state)
@@ -161,6 +188,8 @@ def _histogram(bits: jax.Array) -> jax.Array:
 class Probs(_OfOutcomes):
     """The probability of each outcome on `wires`, or in the eigenbasis of `basis`."""
 
+    __init__ = _OfOutcomes.__init__
+
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         basis = self._eigenbasis(register, state.dtype)
         return register.probabilities(basis.wires, basis.rotate(register, state))
@@ -175,12 +204,16 @@ class Probs(_OfOutcomes):
 class Counts(_OfOutcomes):
     """How often each outcome comes up in `shots` draws, in the order of `Probs`."""
 
+    __init__ = _OfOutcomes.__init__
+
     def _drawn(self, register: Register, key: jax.Array, state: jax.Array) -> Any:
         return self._for_each_count(_histogram, self._bits(register, key, state))
 
 
 class Sample(_OfOutcomes):
     """A row of bits for each of `shots` draws, or with `basis` that observable's eigenvalue."""
+
+    __init__ = _OfOutcomes.__init__
 
     def _drawn(self, register: Register, key: jax.Array, state: jax.Array) -> Any:
         basis = self._eigenbasis(register, state.dtype)
@@ -245,6 +278,9 @@ def drawn_results(
     register: Register, state: jax.Array, args: tuple[Sequence[Measurement], jax.Array]
 ) -> list[Any]:
     measurements, key = args
+    if measurements:
+        check_key(key)
+        check_draw_fits(max(one._total_shots for one in measurements), len(register.wires))
     return [
         measurement._drawn(register, jax.random.fold_in(key, number), state)
         for number, measurement in enumerate(measurements)

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._backend import Backend
-from ._checks import Fault, tolerance
-from ._pool import as_array
+from ._checks import Fault, finite_fault, tolerance
+from ._pool import as_own_array
 from ._register import Register
 
 MAX_DIAGONALISED_WIRES = 10
@@ -41,7 +41,13 @@ class Observable(eqx.Module):
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to `__rmul__`
 
-    wires: eqx.AbstractVar[tuple[int, ...]]
+    if TYPE_CHECKING:  # mypy would take an abstract variable for a field
+
+        @property
+        def wires(self) -> tuple[int, ...]: ...
+
+    else:
+        wires: eqx.AbstractVar[tuple[int, ...]]
 
     @abc.abstractmethod
     def _apply(self, register: Register, state: jax.Array) -> jax.Array:
@@ -50,6 +56,14 @@ class Observable(eqx.Module):
     @abc.abstractmethod
     def _faults(self) -> list[Fault]:
         """The checks that it is Hermitian."""
+
+    def _hermitian_by_form(self) -> bool:
+        """Whether it is Hermitian whatever values its leaves take."""
+        return False
+
+    def _faults_as_a_part(self) -> list[Fault]:
+        """The checks that stay when it is part of a whole which is itself checked."""
+        return self._faults()
 
     def _natural_eigenbasis(self, dtype: Any) -> Eigenbasis | None:
         """An eigenbasis known without building the whole matrix."""
@@ -110,7 +124,7 @@ class Observable(eqx.Module):
 
 def plain_array(value: Any) -> Any:
     """An observable's numbers. They take the precision of the circuit that they measure."""
-    array = as_array(value)
+    array = as_own_array(value)
     return array if isinstance(array, jax.Array) else np.asarray(array)
 
 
@@ -172,8 +186,11 @@ class _Composite(Observable):
 
     def _faults(self) -> list[Fault]:
         if self._hermitian_if_parts_are():
-            return [fault for part in self.parts for fault in part._faults()]
-        return [probe_hermitian(self, "This combination of observables")]
+            return self._faults_as_a_part()
+        return [*self._faults_as_a_part(), probe_hermitian(self, "This combination of observables")]
+
+    def _faults_as_a_part(self) -> list[Fault]:
+        return [fault for part in self.parts for fault in part._faults_as_a_part()]
 
 
 def _is_complex_sum(observable: Observable) -> bool:
@@ -225,6 +242,12 @@ class Scaled(_Composite):
 
     def _apply(self, register: Register, state: jax.Array) -> jax.Array:
         return jnp.asarray(self.factor, state.dtype) * self.operand._apply(register, state)
+
+    def _faults_as_a_part(self) -> list[Fault]:
+        return [
+            finite_fault("The factor of an observable", self.factor),
+            *super()._faults_as_a_part(),
+        ]
 
     def _hermitian_if_parts_are(self) -> bool:
         return not jnp.iscomplexobj(self.factor) and super()._hermitian_if_parts_are()

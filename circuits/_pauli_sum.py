@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._blocks import bits_of
-from ._checks import Fault, array_module, tolerance
+from ._checks import Fault, array_module, finite_fault, tolerance
 from ._observable import Eigenbasis, Observable, plain_array, scalar
 from ._pool import is_traced
 from ._register import Register
@@ -67,9 +67,8 @@ class PauliSum(Observable):
         return len(self._words)
 
     def __repr__(self) -> str:
-        if not isinstance(self.coefficients, np.ndarray | jax.Array) or is_traced(
-            self.coefficients
-        ):
+        is_array = isinstance(self.coefficients, np.ndarray | jax.Array)
+        if not is_array or is_traced(self.coefficients) or self.coefficients.ndim != 1:
             return f"<PauliSum of {len(self)} terms>"
         shown = zip(np.asarray(self.coefficients)[:8], self._words, strict=False)
         terms = " + ".join(f"{coefficient:.6g} [{word}]" for coefficient, word in shown)
@@ -88,6 +87,11 @@ class PauliSum(Observable):
 
     def _weights(self, dtype: Any) -> jax.Array:
         """The coefficients' real parts, in the precision of a state of `dtype`."""
+        if self.coefficients.shape != (len(self),):
+            raise ValueError(
+                f"A PauliSum of {len(self)} words holds coefficients of shape "
+                f"{self.coefficients.shape}. If it is a stack of sums, use jax.vmap."
+            )
         return jnp.asarray(self.coefficients.real, jnp.finfo(dtype).dtype)
 
     def __add__(self, other: Any) -> Observable:
@@ -142,6 +146,12 @@ class PauliSum(Observable):
             )
 
         return [Fault(errors, tolerance(self.coefficients), describe)]
+
+    def _hermitian_by_form(self) -> bool:
+        return not jnp.iscomplexobj(self.coefficients)
+
+    def _faults_as_a_part(self) -> list[Fault]:
+        return [finite_fault("A coefficient of a PauliSum", self.coefficients)]
 
     def _natural_eigenbasis(self, dtype: Any) -> Eigenbasis | None:
         bases, _ = shared_bases(self._words)

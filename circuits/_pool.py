@@ -41,7 +41,13 @@ def as_array(value: Any) -> Any:
         raise TypeError(f"Expected numbers, but got {value!r}.")
     if known.dtype.kind in "fc" and any(hasattr(leaf, "dtype") for leaf in leaves):
         return known
-    return (known * 1.0).view(Unfixed)
+    return np.asarray(known * 1.0).view(Unfixed)
+
+
+def as_own_array(value: Any) -> Any:
+    """`as_array`, for a value that is kept: a later write to the user's array must not reach it."""
+    array = as_array(value)
+    return array.copy() if isinstance(array, np.ndarray) else array
 
 
 class Unfixed(np.ndarray):

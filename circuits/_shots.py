@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._checks import is_integer
+from ._memory import available_bytes
 from ._observable import MAX_DIAGONALISED_WIRES, Eigenbasis, Observable, Scaled, Sum
 from ._pauli_sum import TO_Z_BASIS, PauliSum
 from ._register import Register
@@ -15,6 +16,7 @@ from ._words import shared_bases
 
 Shots = int | tuple[int, ...]
 MAX_SHOTS = 10**8
+_BYTES_PER_DRAWN_BIT = 8  # a uniform number, and the bit that it decides
 
 
 def check_shots(shots: Any) -> Shots:
@@ -22,9 +24,27 @@ def check_shots(shots: Any) -> Shots:
     counts = list(shots) if many else [shots]
     if not (all(is_integer(c) and c > 0 for c in counts) and 0 < sum(counts) <= MAX_SHOTS):
         raise ValueError(
-            f"Got shots={shots!r}. Give a positive integer or a list of them, up to {MAX_SHOTS} in all."
+            f"Got shots={shots!r}. Give a positive integer or a list of them, "
+            f"up to {MAX_SHOTS} in all."
         )
     return tuple(map(int, counts)) if many else int(shots)
+
+
+def check_draw_fits(shots: int, qubits: int) -> None:
+    if (needed := shots * qubits * _BYTES_PER_DRAWN_BIT) > (available := available_bytes()):
+        raise MemoryError(
+            f"{shots} shots on {qubits} qubits need {needed} bytes, but {available} are "
+            "available. Draw fewer at a time, with a new key for each draw."
+        )
+
+
+def check_key(key: Any) -> None:
+    is_raw = key.dtype == jnp.uint32 and key.ndim == 1
+    if not (is_raw or (jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0)):
+        raise TypeError(
+            f"The key is {key.dtype} of shape {key.shape}. Pass one key, as from "
+            "jax.random.key(seed), and use jax.vmap for several."
+        )
 
 
 def draw_in_basis(
@@ -55,9 +75,8 @@ def draw_unbiased(
         return _draw_words(observable, register, key, shots, state)
     if isinstance(observable, Sum) and observable._hermitian_if_parts_are():
         pairs = zip(observable.terms, jax.random.split(key, len(observable.terms)), strict=True)
-        return jnp.stack([draw_unbiased(t, register, k, shots, state) for t, k in pairs]).sum(
-            axis=0
-        )
+        draws = [draw_unbiased(term, register, own, shots, state) for term, own in pairs]
+        return jnp.stack(draws).sum(axis=0)
     if isinstance(observable, Scaled) and observable._hermitian_if_parts_are():
         values = draw_unbiased(observable.operand, register, key, shots, state)
         return jnp.asarray(observable.factor, values.dtype) * values
