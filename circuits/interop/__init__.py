@@ -1,1 +1,34 @@
-"""Other libraries' objects and files, as circuits and observables."""
+"""Other libraries' objects, as circuits and observables. Each library is imported on first use."""
+
+from typing import Any
+
+from ..._extras import require
+
+__all__ = ["from_pennylane", "from_qiskit"]
+
+
+def from_qiskit(source: Any, parameters: Any = None) -> Any:
+    """A `QuantumCircuit` as a `Circuit`, or a `SparsePauliOp` as a `PauliSum`.
+
+    Qubit `k` becomes wire `k`, so expectations agree, and states agree with Qiskit's after its
+    `reverse_qargs()`. `parameters` gives the free parameters their values, which may be traced:
+    an array in the order of `source.parameters`, or a dict. Needs the `qiskit` extra.
+    """
+    require("qiskit", "qiskit", "from_qiskit")
+    from ._qiskit import convert
+
+    return convert(source, parameters)
+
+
+def from_pennylane(source: Any, wire_order: Any = None, *, as_gate: bool = False) -> Any:
+    """A tape's operations as a `Circuit`, or an operator as an `Observable` or a `Gate`.
+
+    An operator that PennyLane knows to be Hermitian becomes an observable, unless `as_gate` is
+    set. A measurement becomes one for `measure`, and a list is converted item by item. Wires
+    labelled 0, 1, 2 and so on keep their numbers; for other labels, list them all in
+    `wire_order`. Parameters may be traced by JAX. Needs the `pennylane` extra.
+    """
+    require("pennylane", "pennylane", "from_pennylane")
+    from ._pennylane import convert
+
+    return convert(source, wire_order, as_gate)

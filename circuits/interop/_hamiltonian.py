@@ -7,16 +7,10 @@ from typing import NamedTuple
 
 from .._pauli_sum import PauliSum
 from .._words import Word
-from ._text import FilePath, read_text
+from ._text import FilePath, read_lines
 
 MAX_BYTES = 32 << 20
 
-# Editors and word processors swap the minus for a dash, and leave invisible marks behind.
-_PLAIN = str.maketrans(
-    dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212\ufe63\uff0d", "-")
-    | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\x1a", "")
-    | {'"': " "}
-)
 _COMMENT = re.compile(r"#.*|//.*|^\s*%.*")
 _NOTHING = re.compile(r"[\s,;]*+(?:\+|[-=*_~]{3,}+)?+[\s,;]*+")
 
@@ -43,6 +37,7 @@ _MAY_BE_A_TERM = re.compile(
 )
 
 _CAUSES = [
+    (r"\[[^\[\]]*+$", "A bracket is not closed. Was the file cut short?"),
     (r"\ufffd", "It holds bytes that are not UTF-8. Save the file as UTF-8."),
     (r"[0-9],[0-9]", "A comma in a number is ambiguous. Use a decimal point, and no separators."),
     (r"\b(?:nan|inf|infinity)j?\b", "Coefficients must be finite."),
@@ -76,7 +71,7 @@ def read_hamiltonian(path: FilePath) -> PauliSum:
     words are added together. Blank lines, comments and a title are skipped. Anything else raises
     a `ValueError` that names its line.
     """
-    lines = read_text(path, MAX_BYTES).splitlines()
+    lines = read_lines(path, MAX_BYTES)
     try:
         terms = list(_terms(lines))
         if not terms:
@@ -93,7 +88,7 @@ def read_hamiltonian(path: FilePath) -> PauliSum:
 def _terms(lines: list[str]) -> Iterator[_Term]:
     started = False
     for number, raw in enumerate(lines, 1):
-        line = _COMMENT.sub("", raw.translate(_PLAIN)).strip()
+        line = _COMMENT.sub("", raw.replace('"', " ")).strip()
         if _NOTHING.fullmatch(line):
             continue
         if _OTHER_OPERATOR.fullmatch(line):

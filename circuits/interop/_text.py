@@ -5,15 +5,21 @@ import os
 
 FilePath = str | os.PathLike[str]
 
+# Editors and word processors swap the minus for a dash, and leave invisible marks behind.
+_TYPOGRAPHY = str.maketrans(
+    dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212\ufe63\uff0d", "-")
+    | dict.fromkeys("\u200b\u200e\u200f\u2060\ufeff\x1a", "")
+    | dict.fromkeys("\u00a0\u2009\u202f", " ")
+    | dict.fromkeys("\u201c\u201d", '"')
+)
 
-def read_text(path: FilePath, most_bytes: int) -> str:
-    """UTF-8, UTF-16 or UTF-32. Other bytes become U+FFFD, which only a comment can hold."""
+
+def read_lines(path: FilePath, most_bytes: int) -> list[str]:
+    """UTF-8, UTF-16 or UTF-32. Other bytes become U+FFFD, which no term or statement can hold."""
     with open(os.fspath(path), "rb") as file:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
-        raise ValueError(
-            f"{path} is larger than the limit of {most_bytes >> 20} MiB. Split it into smaller files."
-        )
+        raise ValueError(f"{path} is larger than the limit of {most_bytes >> 20} MiB. Split it up.")
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -21,4 +27,4 @@ def read_text(path: FilePath, most_bytes: int) -> str:
             f"{path}, line {line}: found a zero byte, so this is not a text file. Unpack it if it "
             "is compressed, or save it as plain text (in OpenFermion, with plain_text=True)."
         )
-    return text
+    return text.translate(_TYPOGRAPHY).splitlines()

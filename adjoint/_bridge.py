@@ -1,0 +1,110 @@
+"""One compiled call of a JAX function, differentiated on behalf of another framework."""
+
+import functools
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._trees import PyTree
+
+Function = Callable[[Sequence[Any]], PyTree]
+"""From a flat list of arrays. Equal functions share their compiled programs."""
+
+
+def is_inexact(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+@functools.lru_cache(maxsize=1)
+def _release_traces(x64: bool) -> None:
+    """Finished traces sit in reference cycles. The cache makes this run when the mode changes."""
+    gc.collect()
+
+
+def _evaluate(fn: Function, arrays: Sequence[Any]) -> PyTree:
+    """`fn(arrays)`, traced so that no compiled program holds on to `fn`'s NumPy constants.
+
+    While one does, JAX (0.10 to 0.12) reuses the array's first conversion whatever the x64 mode.
+    A float64 call that followed a float32 one would then fail, or get rounded constants.
+    """
+    _release_traces(jax.enable_x64.value)
+    traced, like = jax.make_jaxpr(lambda inputs: fn(inputs), return_shape=True)(arrays)
+    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in traced.consts]
+    return jax.tree.structure(like).unflatten(jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays))
+
+
+def _vjp(fn: Function, wanted: tuple[bool, ...], arrays: Sequence[Any], moving: list[Any]) -> Any:
+    def of_moving(moving: list[Any]) -> tuple[list[jax.Array], PyTree]:
+        rest = iter(moving)
+        inputs = [next(rest) if flag else x for flag, x in zip(wanted, arrays, strict=True)]
+        result = jax.tree.map(jnp.asarray, _evaluate(fn, inputs))
+        return [leaf for leaf in jax.tree.leaves(result) if is_inexact(leaf)], result
+
+    return jax.vjp(of_moving, moving, has_aux=True)
+
+
+def _chosen(wanted: tuple[bool, ...], arrays: Sequence[Any]) -> list[Any]:
+    return [x for flag, x in zip(wanted, arrays, strict=True) if flag]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward(fn: Function, wanted: tuple[bool, ...], arrays: Sequence[Any]) -> tuple[PyTree, Any]:
+    if not any(wanted):
+        return _evaluate(fn, arrays), None
+    _, pullback, result = _vjp(fn, wanted, arrays, _chosen(wanted, arrays))
+    return result, pullback
+
+
+@jax.jit
+def _backward(pullback: Any, cotangents: list[Any]) -> list[jax.Array]:
+    return pullback(cotangents)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward_of_backward(
+    fn: Function,
+    wanted: tuple[bool, ...],
+    arrays: Sequence[Any],
+    cotangents: list[Any],
+    directions: list[Any],
+) -> list[jax.Array]:
+    # A Hessian is symmetric, so a tangent of the gradient serves as its cotangent. Unlike a
+    # second reverse pass, it goes through while loops.
+    def gradient_and_outputs(moving: list[Any]) -> list[jax.Array]:
+        outputs, pullback, _ = _vjp(fn, wanted, arrays, moving)
+        return [*pullback(cotangents)[0], *outputs]
+
+    return jax.jvp(gradient_and_outputs, [_chosen(wanted, arrays)], [directions])[1]
+
+
+class Call:
+    """Runs `fn(arrays)`, and keeps what the gradient in the `wanted` arrays needs.
+
+    Cotangents follow JAX's complex convention, and there is one for each inexact leaf of `result`.
+    """
+
+    def __init__(
+        self, fn: Function, arrays: Sequence[Any], wanted: Sequence[bool], x64: bool
+    ) -> None:
+        self.x64 = x64
+        self._arguments = fn, tuple(wanted), list(arrays)
+        with jax.enable_x64(x64):
+            self.result, self._pullback = _forward(*self._arguments)
+
+    def gradient(self, cotangents: Sequence[Any]) -> list[jax.Array]:
+        """The cotangent of each wanted array. The forward pass is not run again."""
+        with jax.enable_x64(self.x64):
+            return _backward(self._pullback, list(cotangents))
+
+    def second_gradient(
+        self, cotangents: Sequence[Any], gradient_cotangents: Sequence[Any]
+    ) -> list[jax.Array]:
+        """The pullback of `gradient`: to each wanted array, and then to each of `cotangents`."""
+        with jax.enable_x64(self.x64):
+            return _backward_of_backward(
+                *self._arguments, list(cotangents), list(gradient_cotangents)
+            )

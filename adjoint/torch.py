@@ -1,0 +1,90 @@
+"""JAX functions, such as a solve or a circuit, as differentiable steps of a PyTorch model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._extras import require
+
+require("torch", "torch", "adjoint.torch")
+
+import torch  # noqa: E402
+
+from ._torch_function import plain_containers, run, to_torch  # noqa: E402
+
+__all__ = ["Module", "wrap"]
+
+
+def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, taking and returning tensors, and differentiated by a `torch.autograd.Function`.
+
+    Arguments and results may be nested dicts, tuples and lists. `fn` is compiled as by `jax.jit`:
+    tensors, arrays and Python floats are traced, and any other argument is a constant whose
+    every new value compiles again. A float64 or complex128 argument turns on JAX's 64-bit mode
+    for that call.
+    """
+    if not callable(fn):
+        raise TypeError(f"wrap takes a JAX function, but got {fn!r}.")
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return run(fn, args, kwargs)
+
+    return wrapped
+
+
+class Module(torch.nn.Module):
+    """A module that holds `params`, and whose forward pass is `fn(params, *args, **kwargs)`.
+
+    `params` is a pytree of tensors, arrays and floats. Each becomes a parameter named after its
+    path, or a buffer if it holds integers. `fn` is called as by `wrap`.
+    """
+
+    def __init__(self, fn: Callable[..., Any], params: Any) -> None:
+        super().__init__()
+        if not callable(fn):
+            raise TypeError(f"Module takes a JAX function and then its params, but got {fn!r}.")
+        self._fn = fn
+        leaves, self._structure = jax.tree.flatten_with_path(plain_containers(params))
+        self._names: dict[int, str] = {}
+        self._constants: dict[int, Any] = {}
+        for index, (path, leaf) in enumerate(leaves):
+            if (tensor := _as_tensor(leaf)) is None:
+                self._constants[index] = leaf
+                continue
+            name = jax.tree_util.keystr(path, simple=True, separator="_").replace(".", "_")
+            name = name or "weight"
+            while hasattr(type(self), name) or hasattr(self, name):
+                name += "_"
+            self._names[index] = name
+            if isinstance(tensor, torch.nn.Parameter):
+                self.register_parameter(name, tensor)
+            elif tensor.is_floating_point() or tensor.is_complex():
+                self.register_parameter(name, torch.nn.Parameter(tensor))
+            else:
+                self.register_buffer(name, tensor)
+
+    @property
+    def params(self) -> Any:
+        """The current parameters, nested as they were given."""
+        leaves = self._constants | {i: getattr(self, name) for i, name in self._names.items()}
+        return self._structure.unflatten([leaves[index] for index in range(len(leaves))])
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return run(self._fn, (self.params, *args), kwargs)
+
+
+def _as_tensor(leaf: Any) -> torch.Tensor | None:
+    """A tensor of the module's own. A `Parameter` is shared, so that weights can be tied."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf if isinstance(leaf, torch.nn.Parameter) else leaf.detach().clone()
+    if isinstance(leaf, jax.Array):
+        return None if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else to_torch(leaf)
+    if isinstance(leaf, np.ndarray | np.number):
+        return torch.from_numpy(np.array(leaf, order="C"))
+    return torch.tensor(leaf) if isinstance(leaf, float | complex) else None

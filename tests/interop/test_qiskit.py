@@ -1,0 +1,88 @@
+import jax
+import numpy as np
+import pytest
+
+from adjoint import circuits as qc
+from adjoint.circuits.interop import from_qiskit
+
+qiskit = pytest.importorskip("qiskit")
+library, quantum_info = qiskit.circuit.library, qiskit.quantum_info
+
+
+def assert_same_state(circuit):
+    expected = quantum_info.Statevector(circuit).reverse_qargs().data
+    np.testing.assert_allclose(qc.state(from_qiskit(circuit)), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("control", [None, 0, 1])
+def test_every_standard_gate(control):
+    rng = np.random.default_rng(1)
+    circuit = qiskit.QuantumCircuit(5, global_phase=0.3)
+    circuit.h(range(5))
+    for gate in library.get_standard_gate_name_mapping().values():
+        if isinstance(gate, qiskit.circuit.Gate):
+            gate = gate.base_class(*rng.normal(size=len(gate.params)))
+            if control is not None:
+                gate = gate.control(1, ctrl_state=control, annotated=False)
+            circuit.append(gate, rng.permutation(5)[: gate.num_qubits].tolist())
+    assert_same_state(circuit)
+
+
+def test_composite_and_matrix_gates():
+    inner = qiskit.QuantumCircuit(2, global_phase=0.7)
+    inner.h(0)
+    inner.cry(0.4, 0, 1)
+    circuit = qiskit.QuantumCircuit(4)
+    circuit.initialize(quantum_info.random_statevector(4, seed=1), [3, 1])
+    circuit.h([0, 2])
+    circuit.unitary(quantum_info.random_unitary(8, seed=2), [2, 0, 3])
+    circuit.append(inner.to_gate().control(2, ctrl_state=1, annotated=False), [3, 0, 2, 1])
+    circuit.append(library.RXGate(0.3).control(1, annotated=True), [1, 2])
+    circuit.append(library.CUGate(0.1, 0.2, 0.3, 0.4, ctrl_state=0), [2, 1])
+    circuit.append(inner.copy(name="cx").to_gate(), [1, 0])
+    circuit.append(library.QFTGate(3), [1, 3, 0])
+    circuit.append(library.MCMTGate(library.RYGate(0.5), 1, 2), [0, 3, 2])
+    circuit.append(quantum_info.random_clifford(2, seed=3), [3, 0])
+    circuit.mcx([0, 1, 3], 2, ctrl_state="011")
+    assert_same_state(circuit)
+
+
+def test_energy_and_gradient_in_qiskits_own_parameters():
+    ansatz = library.zz_feature_map(3, reps=1).compose(library.real_amplitudes(3, reps=1))
+    ansatz.rx(ansatz.parameters[0].sin() / 3, 1)
+    operator = quantum_info.SparsePauliOp(["IXZ", "YYI", "ZII", "III"], [0.5, -1.0, 2.0, 0.25])
+    values = np.random.default_rng(2).normal(size=ansatz.num_parameters)
+
+    def theirs(values):
+        state = quantum_info.Statevector(ansatz.assign_parameters(values))
+        return state.expectation_value(operator).real
+
+    def ours(values):
+        return qc.expval(from_qiskit(ansatz, values), from_qiskit(operator))
+
+    energy, gradient = jax.jit(jax.value_and_grad(ours))(values)
+    steps = 1e-6 * np.eye(len(values))
+    np.testing.assert_allclose(energy, theirs(values), atol=1e-12)
+    expected = [(theirs(values + step) - theirs(values - step)) / 2e-6 for step in steps]
+    np.testing.assert_allclose(gradient, expected, atol=1e-7)
+    by_name = from_qiskit(ansatz, dict(zip(ansatz.parameters, values, strict=True)))
+    np.testing.assert_allclose(by_name.angles, from_qiskit(ansatz, values).angles)
+
+
+def test_the_last_letter_is_wire_zero():
+    assert from_qiskit(quantum_info.SparsePauliOp("XIZ")).words == ["Z0 X2"]
+
+
+def test_what_cannot_be_converted_is_refused():
+    with pytest.raises(ValueError, match="4 free parameters, but from_qiskit got none"):
+        from_qiskit(library.real_amplitudes(2, reps=1))
+    with pytest.raises(ValueError, match="not Hermitian"):
+        from_qiskit(quantum_info.SparsePauliOp("X", 1j))
+    with pytest.raises(TypeError, match="got a str"):
+        from_qiskit("XX")
+    circuit = qiskit.QuantumCircuit(2, 1)
+    circuit.measure(0, 0)
+    with circuit.if_test((0, 1)):
+        circuit.x(1)
+    with pytest.raises(ValueError, match="Instruction 1: if_else is classical control"):
+        from_qiskit(circuit)
