@@ -1,0 +1,52 @@
+import jax
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+
+from examples import pulse_control, qaoa_maxcut, quantum_classifier, vqe_h2o, vqe_lih
+from examples.vqe import Molecule, find_ground_state
+from tests.circuits import reference as ref
+
+
+@pytest.fixture
+def out(tmp_path):
+    with jax.enable_x64(False):  # as a user runs them
+        yield tmp_path
+    (plot,) = tmp_path.glob("*.png")
+    assert plot.stat().st_size > 10_000
+
+
+def test_lithium_hydride(out, capsys):
+    assert vqe_lih.main(out) == pytest.approx(-7.880982, abs=1e-4)
+    assert "Back end: native" in capsys.readouterr().out
+
+
+def test_water_to_chemical_accuracy(out):
+    assert 0 < vqe_h2o.main(out) + 75.012980 < 1.6e-3
+
+
+def test_a_missed_energy_is_an_error(out):
+    with pytest.raises(SystemExit, match="missed"):
+        find_ground_state(Molecule("H2", 2, exact_energy=-1.2, target_error=1e-4), out)
+
+
+def test_maxcut_on_twenty_qubits(out):
+    assert 0.85 < qaoa_maxcut.main(out) < 1
+
+
+def test_classifier(out):
+    assert quantum_classifier.main(out) > 0.93
+
+
+def test_the_pulse_is_a_cnot_to_scipy_too(out):
+    harmonics, duration, phase = pulse_control.unpack(pulse_control.main(out))
+
+    def field(t, unitary):
+        x, y = harmonics @ np.sin(np.arange(1, harmonics.shape[1] + 1) * np.pi * t / duration)
+        hamiltonian = (ref.pauli("ZZ") + x * ref.pauli("IX") + y * ref.pauli("IY")) / 2
+        return (-1j * hamiltonian @ unitary.reshape(4, 4)).ravel()
+
+    start = np.eye(4, dtype=complex).ravel()
+    pulse = solve_ivp(field, (0, duration), start, rtol=1e-10, atol=1e-12).y[:, -1].reshape(4, 4)
+    gate = ref.pauli_rotation(phase, "ZI") @ pulse
+    assert abs(np.vdot(ref.controlled(ref.PAULI["X"]), gate) / 4) ** 2 > 1 - 1e-5
