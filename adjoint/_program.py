@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -29,14 +29,13 @@ class Program:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Program) and self._key == other._key)
 
-    def primitives(self) -> set[str]:
-        """The names of all the primitives it uses, at any depth."""
-        names, pending = set(), [self.jaxpr]
+    def equations(self) -> Iterator[Any]:
+        """All its equations, at any depth."""
+        pending = [self.jaxpr]
         while pending:
             jaxpr = pending.pop()
-            names |= {equation.primitive.name for equation in jaxpr.eqns}
+            yield from jaxpr.eqns
             pending.extend(core.subjaxprs(jaxpr))
-        return names
 
 
 class _ByIdentity:

@@ -48,11 +48,8 @@ def _evaluate(jaxpr: Any, inputs: list[Any], axes: Axes) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def value_of(var: Any) -> Any:
-        return (
-            jax.numpy.asarray(var.val, var.aval.dtype)
-            if isinstance(var, core.Literal)
-            else values[var]
-        )
+        dtype = var.aval.dtype
+        return jax.numpy.asarray(var.val, dtype) if isinstance(var, core.Literal) else values[var]
 
     for eqn in jaxpr.eqns:
         operands = [value_of(var) for var in eqn.invars]

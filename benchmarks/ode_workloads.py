@@ -61,12 +61,12 @@ def _network(widths: list[int], ts: Any, per_sample: bool) -> Workload:
         for m, n in itertools.pairwise(widths)
     ]
     y0 = np.float32(rng.normal(size=(64, widths[0])))
-    return Workload(mlp, layers, y0, np.float32(ts), 1e-3, _ladder(-1, -6), 64, per_sample)
+    return Workload(mlp, layers, y0, np.float32(ts), 1e-3, _ladder(-2, -6), 64, per_sample)
 
 
 def small() -> Workload:
     p, ts = np.array([1.5, 1, 3, 1]), np.linspace(0, 10, 101)
-    return Workload(lotka_volterra, p, np.ones(2), ts, 1e-6, _ladder(-4, -11), 256)
+    return Workload(lotka_volterra, p, np.ones(2), ts, 1e-6, _ladder(-6, -11), 256)
 
 
 WORKLOADS = {

@@ -17,7 +17,7 @@ from ._forward import Record, Summary, Values
 from ._problem import Problem
 from ._reverse import Cursor, Stretch, Task, absorb_saves
 from ._saltation import BreakSums, undo_event, undo_jump
-from ._status import Report, Status
+from ._status import Report, Status, code
 from ._stepping import Tally
 from ._tape import Anchor, Tape, replay
 
@@ -98,7 +98,8 @@ def _one_sample(
 ) -> Any:
     clock = clock_of(problem)
     unit = jnp.max(jnp.stack([jnp.max(jnp.abs(x)).astype(ys.dtype) for x in jax.tree.leaves(bars)]))
-    idle = unit == 0
+    finite = all_finite(bars)
+    idle = finite & (unit == 0)
     task = Task(problem, clock, trained.system, ys, bars.ys, jnp.where(idle, 1, unit))
     walker = (Discrete if problem.plan.gradient == "discrete" else Continuous)(task)
 
@@ -106,7 +107,7 @@ def _one_sample(
     solved = summary.tally.status == 0
     tally = Tally.fresh(jnp.where(solved & ~idle, 0, -1)).failing(
         *control_checks(problem.backward, problem.plan.eps),
-        (~all_finite(bars), Status.COTANGENT_NOT_FINITE),
+        (~finite, Status.COTANGENT_NOT_FINITE),
     )
     carry = _walk_all(task, walker, record, bars, _begin(task, walker, summary, record, tally))
     cursor = carry.cursor
@@ -120,6 +121,9 @@ def _one_sample(
         (cursor.s > clock.start, Status.MAX_STEPS),
         (~all_finite((own, shared)), Status.DERIVATIVE_NOT_FINITE),
     )
+    if not problem.plan.anchors:
+        escaped = (tally.status > 0) & (jnp.max(jnp.abs(cursor.y)) > 1e3 * jnp.max(jnp.abs(ys)))
+        tally = tally._replace(status=jnp.where(escaped, code(Status.DRIFT), tally.status))
     own = jax.tree.map(lambda x: jnp.where(idle, 0, x), own)
     spoiled = ~idle & (tally.status != 0)
     if summary.event_indices is not None:
@@ -184,11 +188,13 @@ def _next_stretch(
     problem, cursor, window = task.problem, carry.cursor, task.clock.window(carry.piece)
     if carry.tape is None:
         return carry, Stretch(window, entry.s, None)
-    needed = active & (cursor.s > entry.s) & (cursor.index < carry.tape.steps.oldest)
+    held = carry.tape.steps
+    spent = (cursor.behind < held.oldest) | (held.start_of(held.oldest) >= cursor.s)
+    needed = active & (cursor.s > entry.s) & spent
     rate, floor = window.rate(problem.system.field), Anchor(entry.s, entry.y_after, entry.h)
     tape, tally = replay(problem, rate, carry.tape, floor, cursor.s, task.clock.span, needed)
     cursor = cursor._replace(
-        index=jnp.where(needed, tape.steps.total - 1, cursor.index),
+        behind=jnp.where(needed, tape.steps.total - 1, cursor.behind),
         tally=cursor.tally._replace(status=jnp.where(needed, tally.status, cursor.tally.status)),
     )
     reach = jnp.clip(tape.steps.start_of(tape.steps.oldest), entry.s, cursor.s)
@@ -230,4 +236,4 @@ def _times_bar(task: Task, summary: Summary, carry: _Carry, y0: jax.Array) -> ja
         jnp.concatenate([y0[None], task.ys]),
         jnp.concatenate([carry.cursor.costate[None], jnp.where(filled[:, None], task.ys_bar, 0)]),
     )
-    return powers[1:].at[0].add(-powers[0])
+    return powers[1:] - jnp.pad(powers[:1], (0, len(clock.saves) - 1))

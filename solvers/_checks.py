@@ -1,5 +1,7 @@
 """Checks on values that may be traced. They give a status; they do not raise."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -58,7 +60,7 @@ def cause_of_failure(problem: Problem, point: Point, y0: jax.Array) -> jax.Array
     status, size = point.tally.status, jnp.abs(point.y)
 
     def among(*statuses: Status) -> jax.Array:
-        return jnp.any(status == jnp.array([code(each) for each in statuses]))
+        return functools.reduce(operator.or_, [status == code(each) for each in statuses])
 
     stalled = among(Status.STEP_TOO_SMALL, Status.MAX_STEPS)
     cornered = among(Status.STEP_TOO_SMALL, Status.FIELD_NOT_FINITE)
@@ -68,7 +70,8 @@ def cause_of_failure(problem: Problem, point: Point, y0: jax.Array) -> jax.Array
         Status.CONDITION_NOT_FINITE,
         Status.FIXED_STEP_FAILED,
     )
-    grown = (status == code(Status.STEP_TOO_SMALL)) & (jnp.max(size) > 1e3 * jnp.max(jnp.abs(y0)))
+    first = jnp.max(jnp.abs(y0))
+    grown = among(Status.STEP_TOO_SMALL) & (jnp.max(size) > 1e3 * jnp.where(first > 0, first, 1))
     huge = jnp.max(size) > jnp.finfo(size.dtype).max ** 0.25
     unresolved = jnp.any(allowed_error(problem, size) < problem.plan.eps / 2 * size)
     system = problem.system
@@ -77,7 +80,7 @@ def cause_of_failure(problem: Problem, point: Point, y0: jax.Array) -> jax.Array
         jnp.int32(0),
         (not_finite & ~all_finite(parameters), Status.PARAMETER_NOT_FINITE),
         ((stalled | cornered) & point.tally.stiff, Status.STIFF),
-        (cornered & (huge | (grown & jnp.any(y0 != 0))), Status.BLOW_UP),
+        (cornered & (huge | grown), Status.BLOW_UP),
         (stalled & unresolved, Status.TOLERANCE_TOO_SMALL),
     )
     return jnp.where(cause == 0, status, cause)

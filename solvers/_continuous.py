@@ -71,7 +71,7 @@ class Continuous:
 
         # A method's memory holds the costate's derivative, which is stale after each save.
         def between_saves(cursor: Cursor, _: jax.Array) -> Cursor:
-            unseen, rate = cursor.unseen, self._costate_rate(stretch, cursor.index)
+            unseen, rate = cursor.unseen, self._costate_rate(stretch, cursor.behind)
             memory = self.rules.method.start(rate, -cursor.s, cursor.costate)
             cursor = loop(
                 lambda c: unfinished(c) & (c.unseen == unseen),
@@ -90,11 +90,11 @@ class Continuous:
         trial = (self._augmented if self.solves_state else self._costate)(cursor, stretch, s)
         error, peak = self._error(cursor, trial, stretch.window.sign * h)
 
-        y, index, drift = trial.y, cursor.index, jnp.zeros_like(cursor.drift)
+        y, index, drift = trial.y, cursor.behind, jnp.zeros_like(cursor.drift)
         if stretch.steps is not None:
-            index -= jnp.sum(_starts(stretch.steps, cursor.index) >= s, dtype=jnp.int32)
+            index -= jnp.sum(_starts(stretch.steps, cursor.behind) >= s, dtype=jnp.int32)
         if stretch.steps is not None and self.solves_state:
-            y = self._forward_state(stretch.steps, cursor.index, s)
+            y = self._forward_state(stretch.steps, cursor.behind, s)
             drift = self._gap(trial.y - y, control.magnitude(cursor.y, y))
             error = jnp.maximum(error, drift / _STEP_DRIFT)
 
@@ -109,7 +109,7 @@ class Continuous:
         s, y, costate, index, drift, peak, memory = select(
             accepted,
             (s, y, trial.costate, index, jnp.maximum(cursor.drift, drift), peak, trial.memory),
-            (cursor.s, cursor.y, cursor.costate, cursor.index, cursor.drift, own.peak, own.memory),
+            (cursor.s, cursor.y, cursor.costate, cursor.behind, cursor.drift, own.peak, own.memory),
         )
         own = _Sums(jnp.where(active, next_h, own.h), peak, memory, integral)
         moved = Cursor(s, y, costate, cursor.unseen, index, tally, drift, own)
@@ -152,7 +152,7 @@ class Continuous:
         h = jnp.maximum((cursor.s - target) / count, control.shortest_step(cursor.s))
         s = jnp.where(count > 1, jnp.maximum(cursor.s - h, target), target)
         if stretch.steps is not None:
-            s = jnp.maximum(s, stretch.steps.start_of(cursor.index - (_REACH - 1)))
+            s = jnp.maximum(s, stretch.steps.start_of(cursor.behind - (_REACH - 1)))
         return jnp.minimum(s, cursor.s)
 
     def _forward_state(self, steps: Steps, index: jax.Array, s: jax.Array) -> jax.Array:
@@ -214,7 +214,7 @@ class Continuous:
         assert steps is not None
         allowed = control.linear_tolerance(self.rules, jnp.abs(cursor.costate), self.task.unit)
         step = method.step(
-            self._costate_rate(stretch, cursor.index),
+            self._costate_rate(stretch, cursor.behind),
             -cursor.s,
             -s,
             cursor.costate,
@@ -227,7 +227,7 @@ class Continuous:
             costate = method.interpolate(step.curve, -cursor.s, -s, -node)
             return (
                 stretch.window.time(node),
-                self._forward_state(steps, cursor.index, node),
+                self._forward_state(steps, cursor.behind, node),
                 costate,
             )
 

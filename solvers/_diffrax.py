@@ -1,5 +1,6 @@
 """Any diffrax solver as a method, through its public stepping interface."""
 
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -65,7 +66,7 @@ class Diffrax(Method):
     ) -> Trial:
         import diffrax
 
-        solver = self._with_tolerances(*tolerance, (s1 - s0).astype(y.dtype))
+        solver = self._with_tolerances(tolerance, (s1 - s0).astype(y.dtype))
 
         def step_to(s: jax.Array) -> Trial:
             y1, error, curve, after, result = solver.step(
@@ -102,12 +103,13 @@ class Diffrax(Method):
 
         return jax.eval_shape(curve, s, y)
 
-    def _with_tolerances(self, rtol: Any, allowed: jax.Array, h: jax.Array) -> Any:
+    def _with_tolerances(self, tolerance: Any, h: jax.Array) -> Any:
         """The solver, with the placeholders in its root finder filled as `diffeqsolve` would."""
         import diffrax
 
         if not self.implicit:
             return self.solver
+        rtol, allowed = tolerance
         if isinstance(self.solver, diffrax.AbstractRungeKutta):
             # Its unknowns are derivatives, which reach the state multiplied by the step.
             allowed = allowed / jnp.where(h == 0, 1, jnp.abs(h))
@@ -116,7 +118,7 @@ class Diffrax(Method):
             for name, value in ("rtol", rtol), ("atol", allowed), ("norm", _newton_norm):
                 given = getattr(finder, name)
                 if not (eqx.is_array_like(given) or callable(given)):
-                    finder = eqx.tree_at(lambda f, name=name: getattr(f, name), finder, value)
+                    finder = eqx.tree_at(operator.attrgetter(name), finder, value)
             return finder
 
         def is_finder(node: Any) -> bool:

@@ -46,10 +46,10 @@ class Discrete:
     def _step(self, carry: _Carry, stretch: Stretch, active: jax.Array) -> _Carry:
         assert stretch.steps is not None
         cursor, window = carry.cursor, stretch.window
-        step = stretch.steps.at(cursor.index)
+        step = stretch.steps.at(cursor.behind)
         (y, stages), h = step.curve, step.end - step.start
         y_bar, stages_bar, unseen = self._seed(cursor, step, active)
-        stages_bar = stages_bar.at[-1].add(carry.slope_bar)
+        stages_bar += jnp.pad(carry.slope_bar[None], [(dopri5.STAGES - 1, 0), (0, 0)])
 
         def stage(k: jax.Array, sums: Any) -> Any:
             (y_bar, stages_bar, total), j = sums, dopri5.STAGES - 1 - k
@@ -77,7 +77,7 @@ class Discrete:
             s=jnp.where(active, step.start, cursor.s),
             costate=jnp.where(active, y_bar, cursor.costate),
             unseen=unseen,
-            index=cursor.index - active,
+            behind=cursor.behind - active,
             tally=cursor.tally._replace(steps=cursor.tally.steps + active),
             sums=total,
         )
@@ -93,7 +93,7 @@ class Discrete:
             return weights[:, None] * bar[None]
 
         def add(sums: Any, due: jax.Array) -> Any:
-            y_bar, stages_bar, unseen = *sums[:2], sums[2] - due
+            y_bar, stages_bar, unseen = sums[0], sums[1], sums[2] - due
             s = jnp.where(due, read(self.task.clock.saves, unseen), step.start)
             bar = jnp.where(due, read(self.task.ys_bar, unseen), 0)
             return y_bar + bar, stages_bar + of_stages(s, bar), unseen

@@ -51,13 +51,19 @@ _BASIS = np.stack([WEIGHTS, _FIRST - WEIGHTS, 2 * WEIGHTS - _FIRST - _LAST, _QUA
 # The stability region ends at 3.3 on the negative axis; accuracy alone keeps steps well inside.
 _STIFF_STEP = 2.5
 
+# Up to this size a sum of stages is a reduction, which is less code; beyond, it is written out.
+_SMALL_STATE = 32
+
 
 def combine(weights: Any, stages: jax.Array) -> jax.Array:
-    """A weighted sum of stages. It is written out so that it fuses, in full precision."""
+    """A weighted sum of stages. It is no matrix product, so it fuses and has full precision."""
+    if stages[0].size <= _SMALL_STATE:
+        column = jnp.asarray(weights, stages.dtype).reshape(-1, *[1] * (stages.ndim - 1))
+        return jnp.sum(column * stages, axis=0)
     if isinstance(weights, np.ndarray):
         terms = [float(w) * stages[j] for j, w in enumerate(weights) if w]
     else:
-        terms = [weights[j] * stages[j] for j in range(len(weights))]
+        terms = [weights[j] * stages[j] for j in range(STAGES)]
     return sum(terms[1:], terms[0])
 
 
@@ -66,7 +72,7 @@ def row(table: np.ndarray, j: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def stage_state(j: jax.Array, y: jax.Array, h: jax.Array, stages: jax.Array) -> jax.Array:
-    return y + h.astype(y.dtype) * combine(row(COUPLING[:, :-1], j, y), stages)
+    return y + h.astype(y.dtype) * combine(row(COUPLING, j, y), stages)
 
 
 def interpolation_weights(theta: jax.Array) -> jax.Array:
@@ -93,7 +99,7 @@ class Dopri5(Method):
             s = s0 + row(NODES, j, s0) * (s1 - s0)
             return write(stages, j, rate(s, stage_state(j, y, s1 - s0, stages)))
 
-        first = jnp.zeros((STAGES, *y.shape), y.dtype).at[0].set(memory)
+        first = jnp.pad(memory[None], [(0, STAGES - 1), (0, 0)])
         stages = repeat(1, STAGES, stage, first, y)
         h = (s1 - s0).astype(y.dtype)
         # The last two stages share a time, so their difference estimates the Jacobian's size.

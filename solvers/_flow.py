@@ -13,6 +13,7 @@ from adjoint._trees import PyTree, fill_zeros, is_zero, pull_back
 
 from ._backward import Account, backpropagate
 from ._forward import Record, Summary, Values, integrate
+from ._one_kernel import in_one_kernel
 from ._options import BackwardProbe
 from ._problem import Problem
 from ._status import Report, raise_on_failure
@@ -68,8 +69,9 @@ class Flow(Segment):
 def _filled(probe: BackwardProbe, account: Account) -> BackwardProbe:
     leaves, structure = jax.tree.flatten(probe)
     names = [field.name for field in dataclasses.fields(probe)]
-    return structure.unflatten(
-        [getattr(account, n).astype(leaf.dtype) for n, leaf in zip(names, leaves, strict=True)]
+    return jax.tree.unflatten(
+        structure,
+        [getattr(account, n).astype(leaf.dtype) for n, leaf in zip(names, leaves, strict=True)],
     )
 
 
@@ -88,10 +90,15 @@ def _after(failed: jax.Array, result: PyTree) -> PyTree:
 
 @eqx.filter_jit
 def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> Any:
-    return problem.per_sample(lambda problem, y0: integrate(problem, y0, keep), y0)
+    def one(problem: Problem, y0: jax.Array) -> Any:
+        return in_one_kernel(integrate, problem, y0, keep)
+
+    return problem.per_sample(one, y0)
 
 
-_backward_pass = eqx.filter_jit(backpropagate)
+@eqx.filter_jit
+def _backward_pass(problem: Problem, *inputs: Any) -> Any:
+    return in_one_kernel(backpropagate, problem, *inputs)
 
 
 @eqx.filter_custom_jvp

@@ -58,7 +58,7 @@ def _split(field: Any, trained: Any, batch: bool) -> tuple[Any, Any]:
         if wanted[i] and (not batch or leaves[i].size <= max(room, control.SMALL_LEAF)):
             own[i], room = True, room - leaves[i].size
     shared = [w and not o for w, o in zip(wanted, own, strict=True)]
-    return structure.unflatten(own), structure.unflatten(shared)
+    return jax.tree.unflatten(structure, own), jax.tree.unflatten(structure, shared)
 
 
 def _direction(leaf: jax.Array, seed: int) -> jax.Array:
@@ -80,7 +80,9 @@ class Quadrature:
         self.direction = None
         leaves, structure = jax.tree.flatten(eqx.filter(self.field, self.shared))
         if leaves and self._controlled:
-            self.direction = structure.unflatten([_direction(x, i) for i, x in enumerate(leaves)])
+            self.direction = jax.tree.unflatten(
+                structure, [_direction(x, i) for i, x in enumerate(leaves)]
+            )
 
     @property
     def _controlled(self) -> bool:

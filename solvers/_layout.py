@@ -49,7 +49,7 @@ class Layout:
                 f"y0 has the dtypes {[str(dtype) for dtype in found]}. Error control needs "
                 "float32 or float64: cast y0, and cast back inside f if you wish."
             )
-        fallback = jnp.result_type(*floats or [float])
+        fallback = jnp.result_type(float, *floats)
         dtypes = tuple(d if jnp.issubdtype(d, jnp.inexact) else fallback for d in found)
         constants = tuple(None if _is_number(leaf) else leaf for leaf in leaves)
         return cls(structure, constants, shapes, dtypes)

@@ -60,6 +60,6 @@ def _shaped_like(y: PyTree, result: PyTree) -> PyTree:
             return result
         ends = list(itertools.accumulate(x.size for x in leaves))
         found = jnp.split(jnp.concatenate([x.ravel() for x in found]), ends[:-1])
-    return structure.unflatten(
-        [x.reshape(like.shape) for x, like in zip(found, leaves, strict=True)]
+    return jax.tree.unflatten(
+        structure, [x.reshape(like.shape) for x, like in zip(found, leaves, strict=True)]
     )

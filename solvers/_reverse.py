@@ -42,8 +42,8 @@ class Cursor(NamedTuple):
     costate: jax.Array
     unseen: jax.Array
     """How many save times have cotangents that are yet to join the costate."""
-    index: jax.Array
-    """The forward step that lies just before `s`."""
+    behind: jax.Array
+    """The count of the forward step that lies just before `s`."""
     tally: Tally
     drift: jax.Array
     sums: Any

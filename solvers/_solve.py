@@ -64,7 +64,7 @@ def solve(
         options: Finer controls.
     """
     options = Options() if options is None else options
-    events = tuple(events) if isinstance(events, list | tuple) else (events,)
+    events = tuple(events) if isinstance(events, Sequence) else (events,)
     _check_kind("options", options, Options)
     _check_kind("jumps", Jumps(()) if jumps is None else jumps, Jumps)
     for event in events:

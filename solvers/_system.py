@@ -56,7 +56,15 @@ def _as_arrays(args: PyTree) -> PyTree:
     return jax.tree.map(convert, args, is_leaf=lambda node: isinstance(node, eqx.Module))
 
 
-def trace_system(
+def trace_system(f: Callable[..., PyTree], args: PyTree, *rest: Any) -> System:
+    """`_trace`, with `args` as arrays unless a function needs their values in Python."""
+    try:
+        return _trace(f, _as_arrays(args), *rest)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return _trace(f, args, *rest)
+
+
+def _trace(
     f: Callable[..., PyTree],
     args: PyTree,
     layout: Layout,
@@ -66,7 +74,7 @@ def trace_system(
     axes: Axes,
 ) -> System:
     """`axes` are those along which the solve varies, inside `jax.shard_map`."""
-    args = vary(_as_arrays(args), axes)
+    args = vary(args, axes)
 
     def like(shape: tuple[int, ...], dtype: Any) -> Any:
         return vary(jnp.zeros(shape, dtype), axes)

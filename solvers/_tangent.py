@@ -109,11 +109,12 @@ class _React(_Tangent):
 def _tangent_problem(problem: Problem, dot: System, size: int) -> Problem:
     def part(kind: type[_Tangent], *names: str) -> _Tangent:
         # Each function holds only what it uses, since each leaf may get a cotangent.
-        absent = dict.fromkeys({"field", "jump_times", "jump", "conditions", "react"} - {*names})
-        halves = (dataclasses.replace(half, **absent) for half in (problem.system, dot))
-        return kind(*halves, size)
+        parts = {"field", "jump_times", "jump", "conditions", "react"}
+        absent: dict[str, Any] = dict.fromkeys(parts - {*names})
+        system, system_dot = (dataclasses.replace(x, **absent) for x in (problem.system, dot))
+        return kind(system, system_dot, size)
 
-    parts = {"field": part(_Field, "field")}
+    parts: dict[str, Any] = {"field": part(_Field, "field")}
     if problem.has_jumps:
         parts["jump"] = part(_Jump, "field", "jump_times", "jump")
     if problem.has_events:

@@ -123,7 +123,7 @@ def replay(
         middle = select(accepted & (point.s <= halfway), here, middle)
         return after, steps.add(point.s, tried, accepted), middle
 
-    point = first_point(problem, rate, *anchor, Tally.fresh())
+    point = first_point(problem, rate, anchor.s, anchor.y, anchor.h, Tally.fresh())
     steps = tape.steps._replace(total=jnp.where(needed, 0, tape.steps.total))
     point, steps, middle = loop(unfinished, advance, (point, steps, anchor))
     free = jnp.argmax(times)

@@ -124,7 +124,7 @@ def test_hessian_through_bounces():
 @pytest.mark.parametrize("restitution", [0.1, 0.5, 0.8])
 def test_bounces_that_pile_up_stop_and_say_so(restitution, floor, direction):
     rest = np.sqrt(2 / 9.81) * (1 + restitution) / (1 - restitution)
-    with pytest.raises(SolveError, match=rf"event limit.*max_events=256|max_events=256.*") as error:
+    with pytest.raises(SolveError, match=r"event limit.*max_events=256|max_events=256.*") as error:
         _bounce(BALL.at[1].set(restitution), [0, 10.0], floor, direction)
     assert f"t={rest:.4f}"[:6] in str(error.value)
 

@@ -63,6 +63,7 @@ def test_a_failure_raises_with_its_cause(status):
         (Status.BAD_TOLERANCE, {"rtol": np.nan}),
         (Status.TOLERANCE_TOO_SMALL, {"rtol": 0.0, "atol": 1e-30}),
         (Status.BLOW_UP, {"p": [-100.0, 0, 99]}),
+        (Status.BLOW_UP, {"p": [1.0, 9, 99], "y0": 0.0}),
     ],
 )
 def test_without_throw_a_failure_gives_a_status_and_nan(status, changes):

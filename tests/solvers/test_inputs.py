@@ -145,3 +145,19 @@ def test_odeint_matches_the_one_in_jax(dtype):
     )
     assert found.dtype == dtype
     assert_allclose(found, expected, atol=1e-4 if dtype == jnp.float64 else 2e-3)
+
+
+def test_args_whose_values_are_needed_in_python():
+    def field(t, y, args):
+        return -y[args["mask"]].sum() * y if args["switch"] > 0 else y
+
+    args = {"mask": np.array([True, False]), "switch": 1.0}
+    assert_allclose(jax.jit(lambda: solve(field, jnp.ones(2), [0, 1.0], args).ys[-1])(), 0.5, 1e-6)
+
+
+def test_solves_inside_scan_and_checkpoint():
+    def final(k):
+        step = jax.checkpoint(lambda y, t: (solve(decay, y, [t, t + 1], k).ys[-1], None))
+        return jax.lax.scan(step, jnp.array(1.0), jnp.arange(3.0))[0]
+
+    assert_allclose(jax.grad(final)(0.5), -3 * np.exp(-1.5), rtol=1e-6)
