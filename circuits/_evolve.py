@@ -186,7 +186,7 @@ class Pulse(eqx.Module):
             t0,
             t1,
             self,
-            rtol=max(each_entry, 16 * float(jnp.finfo(state_like.dtype).eps)),
+            rtol=max(each_entry, 4 * float(jnp.finfo(state_like.dtype).eps)),
             atol=each_entry,
             max_steps=self.max_steps,
             throw=False,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,12 +80,16 @@ def repeat(make_layer: Callable[[Any], Any], angles: Any) -> Gate:
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    return isinstance(value, list) and all(map(np.isscalar, jax.tree.leaves(value)))
+    """A tuple of lists, or a list of arrays, is not one: those are pytrees of stacks."""
+    if not isinstance(value, list | tuple):
+        return False
+    entries = jax.tree.leaves(value) if isinstance(value, list) else value
+    return all(eqx.is_array_like(entry) and np.ndim(entry) == 0 for entry in entries)
 
 
 def _as_stack(value: Any) -> jax.Array:
     """Python's floats leave the precision to the rest of the circuit, here as elsewhere."""
-    is_typed_in = isinstance(value, list) and np.asarray(value).dtype.kind in "fc"
+    is_typed_in = any(type(leaf) in (float, complex) for leaf in jax.tree.leaves(value))
     return jnp.asarray(to_leaf(as_array(value)) if is_typed_in else value)
 
 

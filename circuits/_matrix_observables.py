@@ -20,6 +20,7 @@ from ._checks import (
     tolerance,
 )
 from ._observable import Eigenbasis, Observable, plain_array, probe_hermitian
+from ._pool import known_now
 from ._register import Register
 
 
@@ -112,6 +113,8 @@ class SparseHamiltonian(Observable):
     data: Any
     indices: Any
     indptr: Any
+    _mirrors: Any
+    """Where each entry's transpose is stored, if known. It makes the check on each call cheap."""
     wires: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, matrix: Any, wires: Wires | None = None) -> None:
@@ -126,16 +129,13 @@ class SparseHamiltonian(Observable):
         self.wires = check_wires("SparseHamiltonian", needed if wires is None else wires)
         side = 2 ** len(self.wires)
         check_shape("The matrix of SparseHamiltonian", csr, (side, side), len(self.wires))
-        self.data = plain_array(csr.data)
-        self.indices, self.indptr = (
-            a.copy() if from_scipy else a for a in (csr.indices, csr.indptr)
-        )
         if from_scipy:
-            difference, size = abs(csr - csr.conj().T).max(), abs(csr).max()
-            limit = tolerance(self.data)
-            _hermitian_fault("SparseHamiltonian", difference, size, limit).raise_if_known()
-        elif not any_traced(self):
-            with jax.ensure_compile_time_eval():
+            csr = csr.copy()
+            csr.sum_duplicates()
+        self.data, self.indices, self.indptr = plain_array(csr.data), csr.indices, csr.indptr
+        self._mirrors = _mirrors(csr.indices, csr.indptr) if from_scipy else None
+        if not any_traced(self):
+            with known_now():
                 _check_known(self)
 
     def _apply(self, register: Register, state: jax.Array) -> jax.Array:
@@ -143,4 +143,20 @@ class SparseHamiltonian(Observable):
         return register.apply_sparse((data, indices, indptr), self.wires, state)
 
     def _faults(self) -> list[Fault]:
-        return [probe_hermitian(self, "The matrix of SparseHamiltonian")]
+        if self._mirrors is None:
+            return [probe_hermitian(self, "The matrix of SparseHamiltonian")]
+        xp = array_module(self.data, self._mirrors)
+        data = xp.asarray(self.data)
+        difference = xp.max(abs(data - xp.pad(data, (0, 1))[self._mirrors].conj()), initial=0)
+        size = xp.max(abs(data), initial=0)
+        return [_hermitian_fault("SparseHamiltonian", difference, size, tolerance(data))]
+
+
+def _mirrors(columns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """For sorted, distinct entries. One whose transpose is not stored gets one past the last."""
+    side = len(starts) - 1
+    rows = np.repeat(np.arange(side, dtype=np.int64), np.diff(starts))
+    stored, wanted = rows * side + columns, columns.astype(np.int64) * side + rows
+    places = np.searchsorted(stored, wanted)
+    found = np.append(stored, -1)[places] == wanted
+    return np.where(found, places, len(stored)).astype(starts.dtype)

@@ -28,7 +28,10 @@ TO_Z_BASIS = {
 
 
 class _Words(tuple[Word, ...]):
-    """Words that are already parsed. Their sum, as a step in arithmetic, may be non-Hermitian."""
+    """Words that are already parsed. Their sum, as a step in arithmetic, may be non-Hermitian.
+
+    Unlike a plain tuple it is one leaf, so Equinox does not walk it for each new sum.
+    """
 
 
 class PauliSum(Observable):
@@ -44,7 +47,7 @@ class PauliSum(Observable):
         if isinstance(words, str):
             raise TypeError(f"PauliSum takes a list of words, but got {words!r}. Pass [{words!r}].")
         self.coefficients = plain_array(coefficients)
-        self._words = tuple(words if isinstance(words, _Words) else map(Word.parse, words))
+        self._words = words if isinstance(words, _Words) else _Words(map(Word.parse, words))
         if self.coefficients.shape != (len(self._words),):
             raise ValueError(
                 f"PauliSum got coefficients of shape {self.coefficients.shape} for "

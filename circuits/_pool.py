@@ -4,6 +4,7 @@ JAX reports which *leaves* are being differentiated. So each traced value stays 
 and all the known ones share a leaf: constant gates then cost no gradient work and no tracing.
 """
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +16,12 @@ import numpy as np
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def known_now() -> contextlib.AbstractContextManager[Any]:
+    """Keeps work on known values out of a trace, except in `shard_map`, where JAX cannot."""
+    in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
+    return contextlib.nullcontext() if in_shard_map else jax.ensure_compile_time_eval()
 
 
 def _size(piece: Any) -> int:
@@ -30,7 +37,7 @@ def _weakly_typed(values: Any) -> jax.Array:
 def as_array(value: Any) -> Any:
     """An array of inexact numbers. Python's, alone or in lists, do not fix the precision."""
     if hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact):
-        return value if isinstance(value, jax.Array) else np.asarray(value)
+        return value if isinstance(value, jax.Array | Unfixed) else np.asarray(value)
     if isinstance(value, jax.Array):
         return value * 1.0
     leaves = jax.tree.leaves(value)
@@ -58,7 +65,7 @@ def to_leaf(value: Any) -> Any:
     """The result of `as_array`, as it is stored in a pytree."""
     if not isinstance(value, Unfixed):
         return value
-    with jax.ensure_compile_time_eval():
+    with known_now():
         return _weakly_typed(np.asarray(value))
 
 
