@@ -75,7 +75,8 @@ def against_peers(
         {name: contenders.ours(workload, row[0]) for name, row in backends.items()} | peers
     )
     for name, (backend, label, goal) in backends.items():
-        extra = f" (first call {show_seconds(cold[name])}, {_statevectors(workload, backend):.2f} states)"
+        extra = f" (first call {show_seconds(cold[name])}, "
+        extra += f"{_statevectors(workload, backend):.2f} states)"
         yield _ratio(label, seconds[name], {peer: seconds[peer] for peer in peers}, goal, extra)
 
 

@@ -1,4 +1,4 @@
-"""classifier-8: 256 samples, an RY embedding, four layers of Rot and a CNOT ring, and Z on wire 0."""
+"""classifier-8: 256 samples, an RY embedding, four layers of Rot and a CNOT ring, and Z0."""
 
 import functools
 from typing import Any
@@ -28,8 +28,8 @@ def circuit(weights: Any, features: Any) -> qc.Circuit:
     )
 
 
-def _predict(weights: jax.Array, features: jax.Array) -> jax.Array:
-    return qc.expval(circuit(weights, features), qc.PauliSum([1.0], ["Z0"]))
+def _predict(backend: str, weights: jax.Array, features: jax.Array) -> jax.Array:
+    return qc.expval(circuit(weights, features), qc.PauliSum([1.0], ["Z0"]), backend=backend)
 
 
 def _predict_plainly(apply: Any, weights: jax.Array, features: jax.Array) -> jax.Array:
@@ -57,8 +57,8 @@ def _contender(predict: Any, dtype: Any) -> Contender:
     return functools.partial(jax.jit(jax.value_and_grad(loss)), *inputs)
 
 
-def ours(dtype: Any = np.float64) -> Contender:
-    return _contender(_predict, dtype)
+def ours(dtype: Any = np.float64, backend: str = "auto") -> Contender:
+    return _contender(functools.partial(_predict, backend), dtype)
 
 
 def plain(dtype: Any = np.float64) -> dict[str, Contender]:

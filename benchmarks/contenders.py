@@ -37,7 +37,9 @@ def ours(workload: Workload, backend: str = "auto", dtype: Any = np.float64) -> 
     return lambda: fn(angles)
 
 
-def lightning(workload: Workload, device_name: str = "lightning.qubit") -> dict[str, Contender]:
+def lightning(
+    workload: Workload, device_name: str = "lightning.qubit", dtype: Any = np.complex128
+) -> dict[str, Contender]:
     """The device called directly, on a prebuilt tape, with each form of the Hamiltonian."""
     import pennylane as qml
 
@@ -51,7 +53,7 @@ def lightning(workload: Workload, device_name: str = "lightning.qubit") -> dict[
     if _sparse_may_pay(workload):
         matrix = forms["Lightning"].sparse_matrix(wire_order=wires)
         forms["Lightning (sparse)"] = qml.SparseHamiltonian(matrix, wires=wires)
-    device = qml.device(device_name, wires=workload.qubits)
+    device = qml.device(device_name, wires=workload.qubits, c_dtype=np.dtype(dtype).type)
     config = device.setup_execution_config(qml.devices.ExecutionConfig(gradient_method="adjoint"))
 
     def contender(observable: Any) -> Contender:

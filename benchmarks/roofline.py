@@ -16,7 +16,7 @@ from .harness import Row, show_seconds, time_in_turn, time_once
 from .workloads import Workload
 
 _AMPLITUDE_BYTES = 16
-_TILE_PAIR_MIB = 0.25
+_TILE_PAIR_MIB = 0.25  # half of L2, so that the limit is not understated
 
 
 def _operations(one: Pass) -> float:
@@ -40,7 +40,7 @@ def machine_limits(*mebibytes: float) -> list[float]:
 
 
 def roofline(workload: Workload) -> Row:
-    """The floor is the passes at their tighter limit, arithmetic or L2, plus the state's traffic."""
+    """The floor is each pass at its tighter limit, arithmetic or L2, plus the state's traffic."""
     size = 2**workload.qubits
     both_vectors = 2 * size * _AMPLITUDE_BYTES / 2**20
     rate, cache, memory = machine_limits(_TILE_PAIR_MIB * os.cpu_count(), both_vectors)
@@ -58,9 +58,10 @@ def roofline(workload: Workload) -> Row:
     time_once(call)
     seconds = time_in_turn({"ours": call})["ours"]
     detail = (
-        f"{show_seconds(seconds)}; arithmetic alone {show_seconds(arithmetic)} at {rate / 1e9:.0f} G "
-        f"multiply-adds/s, or {show_seconds(passes)} with L2 at {cache / 1e9:.0f} GB/s; state traffic "
-        f"{show_seconds(moved / memory)} at {memory / 1e9:.0f} GB/s"
+        f"{show_seconds(seconds)}; arithmetic alone {show_seconds(arithmetic)} at "
+        f"{rate / 1e9:.0f} G multiply-adds/s, or {show_seconds(passes)} with L2 at "
+        f"{cache / 1e9:.0f} GB/s; state traffic {show_seconds(moved / memory)} at "
+        f"{memory / 1e9:.0f} GB/s"
     )
     return Row(
         f"{workload.name}, time over its floor",

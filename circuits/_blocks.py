@@ -62,6 +62,11 @@ def bits_of(mask: int) -> list[int]:
     return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
 
 
+def packed(index: Any, bits: Sequence[int]) -> Any:
+    """The given bits of `index` side by side, the first of them highest."""
+    return sum(((index >> bit & 1) << place for place, bit in enumerate(bits[::-1])), 0 * index)
+
+
 @functools.lru_cache(maxsize=1024)
 def _parts_of(row: GateType, wires: int, option: Any, inverted: bool) -> Sequence[Part]:
     parts = row.parts(wires, option) if callable(row.parts) else row.parts or ()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from .._trees import PyTree
@@ -14,7 +15,7 @@ from ._execute import execute
 from ._gate import Gate
 from ._measurements import Counts, Expval, Measurement, Overlap, Probs, Sample, State, Var
 from ._observable import Observable
-from ._pool import as_array, is_traced, to_leaf
+from ._pool import as_array, is_traced, known_now, to_leaf
 
 ShotCounts = int | Sequence[int]
 
@@ -50,7 +51,13 @@ def measure(
             raise TypeError("Shots need random numbers. Pass key=jax.random.key(seed).")
     if initial_state is not None:
         initial_state = to_leaf(as_array(initial_state))
-    results, faults = execute(circuit, flat, initial_state, key, choose_backend(backend), mesh)
+    # JAX remembers how it first converted a NumPy array, even once x64 is switched. A new view of
+    # the array cannot be given that stale precision.
+    inputs = jax.tree.map(
+        lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf,
+        (circuit, flat, initial_state, key),
+    )
+    results, faults = execute(*inputs, choose_backend(backend), mesh)
     if any(is_traced(fault.errors) for fault in faults):
         _check_known_inputs(flat, initial_state)
     for fault in faults:
@@ -70,7 +77,7 @@ def _check_known_inputs(measurements: Sequence[Measurement], initial_state: Any)
         faults.append(norm_fault("initial_state", initial_state))
     for one in measurements:
         if not any(map(is_traced, jax.tree.leaves(one))):
-            with jax.ensure_compile_time_eval():
+            with known_now():
                 faults += one._faults()
     for fault in faults:
         fault.raise_if_known()

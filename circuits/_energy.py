@@ -33,7 +33,8 @@ class Energy(Segment):
     def backward(
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
-        inner_bar, (bar,) = observed_bar or (None, [None])
+        inner_bar, bars = observed_bar or (None, None)
+        bar: PyTree = bars[0] if bars else None
         inner_saved, half_costate = saved
         flags = wanted.parameters
 

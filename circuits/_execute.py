@@ -1,4 +1,4 @@
-"""The compiled function behind every call: it checks the input, and runs it on a device or a mesh."""
+"""The compiled function behind every call: checks the input, and runs on a device or a mesh."""
 
 import functools
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from .._devices import shard
+from .._varying import vary, varying_axes
 from ._backend import Backend
 from ._checks import Fault, check_shape, norm_fault, poison
 from ._circuit import Circuit
@@ -44,8 +45,12 @@ def execute(
     for measurement in measurements:
         measurement._check(qubits)
 
-    wires, state_like = tuple(range(qubits)), jax.ShapeDtypeStruct((2**local_qubits,), dtype)
+    # Inside a user's `shard_map`, this has JAX sum the shared inputs' cotangents after the sweep.
     inputs = gates, measurements, initial_state, key
+    axes = varying_axes(inputs)
+    inputs = vary(inputs, axes)
+    state_like = jax.eval_shape(lambda: vary(jnp.zeros(2**local_qubits, dtype), axes))
+    wires = tuple(range(qubits))
     if devices is None or devices.count == 1:
         results, run_faults = run_program(Register(wires, backend), state_like, *inputs)
     else:

@@ -28,7 +28,7 @@ def leading(bits: Sequence[int], qubits: int) -> list[int]:
 
 
 def reorder(state: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
-    """Transpose a state from one order of bits to another. Bits that stay together share an axis."""
+    """Transpose a state to a new order of bits. Bits that stay together share an axis."""
     runs: list[list[int]] = []
     for place in (old.index(bit) for bit in new):
         if runs and runs[-1][-1] + 1 == place:

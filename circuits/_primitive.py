@@ -30,7 +30,14 @@ def define_primitive(
     primitive.def_abstract_eval(shapes)
     mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, multiple_results), platform="cpu")
     mlir.register_lowering(primitive, mlir.lower_fun(elsewhere, multiple_results))
-    batching.primitive_batchers[primitive] = batch
+
+    def batch_if_mapped(_: Any, operands: Any, axes: Any, *, call: Any) -> Any:
+        if any(axis is not None for axis in axes):
+            return batch(operands, axes, call=call)
+        results = primitive.bind(*operands, call=call)
+        return results, [None] * len(results) if multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batch_if_mapped
     return primitive
 
 
@@ -80,5 +87,5 @@ def over_samples(fn: Callable[..., Any], *operands: jax.Array) -> Any:
 
 def like(shape: tuple[int, ...], dtype: Any, *operands: Any) -> Any:
     """The type of a result. Inside `shard_map`, it varies over whatever an operand varies over."""
-    varying = max(operands, key=lambda operand: len(operand.mat.varying))
+    varying = max(operands, key=lambda operand: len(operand.manual_axis_type.varying))
     return varying.update(shape=shape, dtype=dtype, weak_type=False)

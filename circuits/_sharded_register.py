@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._blocks import bits_of, mask_of
+from ._blocks import bits_of, mask_of, packed
 from ._devices import Devices
 from ._indexing import leading, reorder
 from ._pauli_action import apply_words, quadratic_form, word_overlaps
@@ -33,11 +33,6 @@ class _WordGroup:
     local_words: tuple[Word, ...]
     signs: np.ndarray
     """For each device that receives, and each word."""
-
-
-def _packed(index: Any, bits: Sequence[int]) -> Any:
-    """The given bits of `index` side by side, the first of them highest."""
-    return sum(((index >> bit & 1) << place for place, bit in enumerate(bits[::-1])), 0 * index)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +82,7 @@ class ShardedRegister(Register):
         flips = [mask_of(shared[i] for i in bits_of(n)) for n in range(2 ** len(shared))]
 
         def part(receiver: jax.Array) -> jax.Array:
-            return block(_packed(receiver, shared), _packed(self.devices.index(), shared))
+            return block(packed(receiver, shared), packed(self.devices.index(), shared))
 
         return self._collect(flips, [part] * len(flips), like)
 
@@ -145,8 +140,8 @@ class ShardedRegister(Register):
     def apply_sparse(self, matrix: Csr, wires: Sequence[int], state: jax.Array) -> jax.Array:
         shared, local, order = self._split(wires)
         values, indices = matrix[0].astype(state.dtype), (csr_rows(matrix), matrix[1])
-        outer_rows, outer_columns = (_packed(index, order[: len(shared)]) for index in indices)
-        rows, columns = (_packed(index, order[len(shared) :]) for index in indices)
+        outer_rows, outer_columns = (packed(index, order[: len(shared)]) for index in indices)
+        rows, columns = (packed(index, order[len(shared) :]) for index in indices)
         stored = indices[0] < 2 ** len(wires)
 
         def block(row: jax.Array, column: jax.Array) -> jax.Array:
@@ -156,7 +151,7 @@ class ShardedRegister(Register):
         return self._collect_blocks(shared, block, state)
 
     def _own_part(self, vector: jax.Array, wires: Sequence[int]) -> jax.Array:
-        return self._blocked(wires, vector)[_packed(self.devices.index(), self._split(wires)[0])]
+        return self._blocked(wires, vector)[packed(self.devices.index(), self._split(wires)[0])]
 
     def project(self, vector: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
         shared, local, _ = self._split(wires)
@@ -178,14 +173,14 @@ class ShardedRegister(Register):
         value_of = dict(zip(wires, values, strict=True))
         selected = self.local.select(local, [value_of.pop(wire) for wire in local], state)
         wanted = sum(value << place for place, value in enumerate(reversed(value_of.values())))
-        return jnp.where(_packed(self.devices.index(), shared) == wanted, selected, 0)
+        return jnp.where(packed(self.devices.index(), shared) == wanted, selected, 0)
 
     def probabilities(self, wires: Sequence[int], state: jax.Array) -> jax.Array:
         shared, local, order = self._split(wires)
         own = self.local.probabilities(local, state)
         if self.leads_with_device_wires(wires):
             return own
-        is_own = jnp.arange(2 ** len(shared))[:, None] == _packed(self.devices.index(), shared)
+        is_own = jnp.arange(2 ** len(shared))[:, None] == packed(self.devices.index(), shared)
         total = self.devices.sum(jnp.where(is_own, own[None], 0))
         return reorder(total.reshape(-1), order, leading((), len(wires)))
 

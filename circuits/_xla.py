@@ -17,6 +17,7 @@ import numpy as np
 from .._combinators import Chain, Scan
 from .._segment import Segment, Wanted
 from .._trees import PyTree
+from .._varying import vary, varying_axes
 from ._indexing import HIGHEST, MOST_BRANCHES, gather, index_dtype, leading, reorder, spread_bits
 from ._pool import take
 from ._xla_stages import Order, Plan, StageRun
@@ -52,7 +53,8 @@ class _Reorder(Segment):
     def backward(
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
-        return *self.moves.apply(self.which, (y_out, y_out_bar), back=True), None
+        y, y_bar = self.moves.apply(self.which, (y_out, y_out_bar), back=True)
+        return y, y_bar, None
 
 
 class _Wake(Segment):
@@ -140,7 +142,8 @@ class _Multiply(Segment):
                 matrix_bar = jnp.sum(costate * self._rows(y), axis=1)
             else:
                 matrix_bar = jnp.einsum("ic,jc->ij", costate, self._rows(y), precision=HIGHEST)
-            self_bar = _Multiply(*pull_back(matrix_bar), None, None, None, self.run_of)
+            zero = jax.tree.map(lambda _: None, self)
+            self_bar = dataclasses.replace(zero, entries=pull_back(matrix_bar)[0])
         return y, self._apply(matrix.T, y_out_bar), self_bar
 
 
@@ -179,7 +182,8 @@ def _program(plan: Plan, entries: jax.Array, skip: int = 0) -> Chain:
 
 def forward(plan: Plan, entries: jax.Array, state: jax.Array | None) -> jax.Array:
     """The state after the blocks. A plan that starts from zero takes `None`."""
-    return _program(plan, entries).run(jnp.ones(1, entries.dtype) if state is None else state)[0]
+    start = jnp.ones(1, entries.dtype) if state is None else state
+    return _program(plan, entries).run(vary(start, varying_axes(entries)))[0]
 
 
 def backward(

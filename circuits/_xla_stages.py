@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._blocks import Block, BlockList, bits_of, mask_of
+from ._blocks import Block, BlockList, bits_of, mask_of, packed
 from ._light_cone import plan_phases
 from ._parts import Kind
 from ._planner import Footprint, plan_stages
@@ -108,11 +107,6 @@ def _padded(bits: int, width: int, among: int) -> int:
     return bits | mask_of(others[: max(0, width - bits.bit_count())])
 
 
-def _packed(value: int, bits: Sequence[int]) -> int:
-    """The given bits of `value`, side by side, the first of them lowest."""
-    return sum((value >> bit & 1) << place for place, bit in enumerate(bits))
-
-
 def _tabulate(
     live: int, width: int, diagonal: bool, stages: list[tuple[int, list[Block]]]
 ) -> StageRun:
@@ -124,15 +118,13 @@ def _tabulate(
     controls = np.zeros((len(stages), 2), np.int64)
     side = 2**width
     templates = [np.full(side, ONE) if diagonal else np.where(np.eye(side, dtype=bool), ONE, ZERO)]
-    known: dict[tuple[object, ...], int] = {}
+    known: dict[Any, int] = {}
     for row, (mask, own) in enumerate(stages):
         bits, offset = bits_of(mask), 0
         for column, block in enumerate(own):
-            key = (
-                block.kind,
-                tuple(bits.index(bit) for bit in block.bits),
-                *(_packed(m, bits) for m in (block.level, block.controls, block.control_values)),
-            )
+            masks = block.level, block.controls, block.control_values
+            level, needed, values = (packed(mask, bits[::-1]) for mask in masks)
+            key = block.kind, tuple(map(bits.index, block.bits)), level, needed, values
             if key not in known:
                 known[key] = len(templates)
                 templates.append(_template(width, diagonal, *key))
@@ -141,10 +133,10 @@ def _tabulate(
             positions[row, offset:end] = np.arange(block.entry_count) + block.first_entry
             offset = end
         if own[0].controls & ~mask:
-            columns = bits_of(live & ~mask)
+            columns = bits_of(live & ~mask)[::-1]
             controls[row] = (
-                _packed(own[0].controls, columns),
-                _packed(own[0].control_values, columns),
+                packed(own[0].controls, columns),
+                packed(own[0].control_values, columns),
             )
     return StageRun(
         width,
@@ -170,7 +162,7 @@ def _template(
 ) -> np.ndarray:
     index = np.arange(2**width)
     active = index & controls == values
-    own = sum(((index >> bit & 1) << place for place, bit in enumerate(reversed(bits))), 0 * index)
+    own = packed(index, bits)
     if diagonal:
         return np.where(active, own, ONE)
     targets = mask_of(bits)

@@ -12,10 +12,12 @@ from .._planner import Footprint, Stage, plan_stages
 from ._ordering import order_passes
 from ._passes import Pass, fuse_chains
 
-# A tile of the state and one of the costate fill half of a 512 KiB L2 cache.
-_TILE_BYTES = 128 << 10
+# A tile of the state and one of the costate fill a 512 KiB L2 cache.
+_TILE_BYTES = 256 << 10
 # Tiles are gathered in contiguous runs of at least this length.
-_RUN_BYTES = 128
+_RUN_BYTES = 512
+# A state of more qubits than this is worth a second thread, and so a second tile.
+_ONE_TILE_QUBITS = 13
 # From here on a pass over the state takes long enough to pay for more planning.
 _LARGE_FROM_QUBITS = 16
 # Gathering and scattering a stage takes about as long as this many gates.
@@ -41,7 +43,7 @@ def plan_tiles(
 ) -> list[TiledStage]:
     """From |0...0>, a wire is 0 until a gate moves it, and tiles where it is 1 are left out."""
     qubits = blocks.qubits
-    tile_bits = min(qubits, _log2(_TILE_BYTES // amplitude_bytes))
+    tile_bits = min(qubits - (qubits > _ONE_TILE_QUBITS), _log2(_TILE_BYTES // amplitude_bytes))
     lane_bits = _log2(2 * vector_bytes // amplitude_bytes)
     if qubits < lane_bits + 3:
         lane_bits = 0

@@ -174,7 +174,7 @@ def test_refusals(gates, devices, error, message):
 
 
 def test_mesh_too_large_or_not_a_mesh():
-    with pytest.raises(ValueError, match="8 devices is too large.*3 wires"):
+    with pytest.raises(ValueError, match=r"8 devices is too large.*3 wires"):
         qc.state(qc.Circuit(3), mesh=mesh_of(8))
     with pytest.raises(TypeError, match="make_mesh"):
         qc.state(qc.Circuit(3), mesh=4)
@@ -224,3 +224,16 @@ def test_batch_over_devices(fn, kind):
     assert_close(found, expected, 1e-6)
     with pytest.raises(ValueError, match="4 devices divide"):
         adjoint.batch_over_devices(fn, mesh_of(4))(inputs[0][:7], inputs[1])
+
+
+def test_circuits_inside_a_users_own_shard_map():
+    rng, mesh = np.random.default_rng(0), mesh_of(4, kind=AxisType.Explicit)
+    features, weights = rng.normal(size=(8, 3)), rng.normal(size=(2, 3, 2))
+
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda w, x: jnp.sum(fn(x, w) ** 2)))
+
+    expected = gradient(circuit_batch)(weights, features)
+    with jax.set_mesh(mesh):
+        mapped = jax.shard_map(circuit_batch, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a"))
+        assert_close(gradient(mapped)(weights, jax.device_put(features, jax.P("a"))), expected)

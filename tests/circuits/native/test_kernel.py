@@ -160,7 +160,8 @@ import jax, numpy as np
 from adjoint import circuits as qc
 h = qc.PauliSum([1.0, 0.5], ["Z0 X16", "Y3"])
 energy = lambda a: qc.expval(qc.hardware_efficient(a), h, backend="native")
-value, gradient = jax.jit(jax.value_and_grad(energy))(np.random.default_rng(0).normal(size=(4, 17, 2)))
+angles = np.random.default_rng(0).normal(size=(4, 17, 2))
+value, gradient = jax.jit(jax.value_and_grad(energy))(angles)
 print(np.append(value, gradient).tobytes().hex())
 """
 
