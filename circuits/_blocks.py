@@ -37,6 +37,10 @@ class Block(NamedTuple):
     inputs: range
     """What its entries depend on, among the angles and then the matrices' numbers."""
 
+    def is_trained(self, trained: bytes) -> bool:
+        """`trained` has a 1 for each input being differentiated."""
+        return 1 in trained[self.inputs.start : self.inputs.stop]
+
     @property
     def moves(self) -> int:
         """The bits along which it moves amplitudes."""

@@ -99,6 +99,8 @@ class _Multiply(Segment):
     block_templates: jax.Array
     block_offsets: jax.Array
     control: jax.Array | None
+    trained: jax.Array | None
+    """Given if some stages of the loop hold only constant gates."""
     run_of: StageRun = eqx.field(static=True)
 
     def _matrix(self, entries: jax.Array) -> jax.Array:
@@ -135,19 +137,24 @@ class _Multiply(Segment):
     ) -> tuple[PyTree, PyTree, PyTree]:
         matrix, pull_back = jax.vjp(self._matrix, self.entries)
         y = self._apply(1 / matrix if self.run_of.diagonal else _inverse(matrix), y_out)
-        self_bar = None
-        if wanted.any_parameter:
+
+        def entries_bar() -> jax.Array:
             costate = self._where_active(self._rows(y_out_bar), 0)
             if self.run_of.diagonal:
-                matrix_bar = jnp.sum(costate * self._rows(y), axis=1)
+                return pull_back(jnp.sum(costate * self._rows(y), axis=1))[0]
+            return pull_back(jnp.einsum("ic,jc->ij", costate, self._rows(y), precision=HIGHEST))[0]
+
+        self_bar = jax.tree.map(lambda _: None, self)
+        if wanted.any_parameter:
+            if self.trained is None:
+                bar = entries_bar()
             else:
-                matrix_bar = jnp.einsum("ic,jc->ij", costate, self._rows(y), precision=HIGHEST)
-            zero = jax.tree.map(lambda _: None, self)
-            self_bar = dataclasses.replace(zero, entries=pull_back(matrix_bar)[0])
+                bar = jax.lax.cond(self.trained, entries_bar, lambda: jnp.zeros_like(self.entries))
+            self_bar = dataclasses.replace(self_bar, entries=bar)
         return y, self._apply(matrix.T, y_out_bar), self_bar
 
 
-def _program(plan: Plan, entries: jax.Array, skip: int = 0) -> Chain:
+def _program(plan: Plan, entries: jax.Array, skip: int = 0, trained: bytes | None = None) -> Chain:
     """All but the first `skip` stages, from the order that those leave to the usual one."""
     segments: list[Segment] = []
     usual = tuple(leading((), plan.qubits))
@@ -168,11 +175,13 @@ def _program(plan: Plan, entries: jax.Array, skip: int = 0) -> Chain:
         number = {pair: i for i, pair in enumerate(dict.fromkeys(pairs))}
         which = jnp.asarray(np.array([number[pair] for pair in pairs], np.int32))
         controls = run.controls[rows].astype(index_dtype(plan.qubits))
+        own = [] if trained is None else run.stages_trained(trained)[rows]
         multiply = _Multiply(
             take(entries, run.entry_positions[rows]),
             jnp.asarray(run.block_templates[rows]),
             jnp.asarray(run.block_offsets[rows]),
             jnp.asarray(controls) if controls.any() else None,
+            None if all(own) else jnp.asarray(np.array(own)),
             run,
         )
         segments.append(Scan.over(Chain((_Reorder(which, _Moves(tuple(number))), multiply))))
@@ -195,18 +204,14 @@ def backward(
     costate: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The state and costate before the blocks, if asked `to_start`, and the entries' cotangent."""
-    stage_trained = [
-        any(1 in trained[span.start : span.stop] for span in inputs)
-        for run in plan.runs
-        for inputs in run.inputs
-    ]
+    stage_trained = [flag for run in plan.runs for flag in run.stages_trained(trained)]
     skip = 0 if to_start else [*stage_trained, True].index(True)
-    program = _program(plan, entries, skip)
+    program = _program(plan, entries, skip, trained)
     flags = jax.tree.map(lambda leaf: any(stage_trained) and eqx.is_inexact_array(leaf), program)
     *before, program_bar = program.backward(state, costate, None, None, Wanted(flags, True))
 
     def parameters(entries: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(eqx.filter(_program(plan, entries, skip), flags))
+        return jax.tree.leaves(eqx.filter(_program(plan, entries, skip, trained), flags))
 
     (entries_bar,) = jax.vjp(parameters, entries)[1](jax.tree.leaves(program_bar))
     state, costate = before if to_start else (state, costate)

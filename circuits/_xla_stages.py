@@ -44,7 +44,10 @@ class StageRun:
     """Where each block's entries start among its stage's."""
     controls: np.ndarray
     """A mask and value over the columns, for a block with more controls than fit a stage."""
-    inputs: tuple[tuple[range, ...], ...]
+    blocks: tuple[list[Block], ...]
+
+    def stages_trained(self, trained: bytes) -> list[bool]:
+        return [any(block.is_trained(trained) for block in own) for own in self.blocks]
 
 
 def _stage_width(blocks: BlockList) -> int:
@@ -147,7 +150,7 @@ def _tabulate(
         block_templates,
         block_offsets,
         controls,
-        tuple(tuple(block.inputs for block in own) for _, own in stages),
+        tuple(own for _, own in stages),
     )
 
 

@@ -23,7 +23,7 @@ def encode(
     for stage in stages:
         passes = []
         for one in stage.passes:
-            is_trained = any(1 in trained[b.inputs.start : b.inputs.stop] for b in one.blocks)
+            is_trained = any(block.is_trained(trained) for block in one.blocks)
             if started := started or is_trained:
                 kind = _ROTATIONS if one.side_by_side else one.kind
                 passes.append([kind, one.form, is_trained, *_describe(one)])
