@@ -28,11 +28,12 @@ _TERM = re.compile(
 _OTHER_OPERATOR = re.compile(r"(Fermion|Boson|Quad|Majorana|Interaction)Operator:?", re.IGNORECASE)
 _NAME = re.compile(r"(?<![\w.])(?!(?:[ixyz]+|nan|inf|infinity)\b)[^\W\d_]\w", re.IGNORECASE)
 _MAY_BE_A_TERM = re.compile(
-    r"""^[\W_]*+[0-9]++(?!-[a-z]{3})             # starts with a number, unlike "4-qubit"
+    r"""^[\W_]*+[0-9]++(?!-[a-z]{3}|d\s[a-z]{2}|\s(?:qubit|site|spin))  # starts with a number
     |(?<![a-z])[ixyz][_(]?[0-9]                  # holds a Pauli factor
     |\[\s*+(?:\]|$)|^[^\[]*+\]                   # holds the identity, or half a bracket
     |^[^\s0-9]{0,2}[0-9.]*\.[0-9]|[0-9]\s*+\[    # holds a damaged coefficient
-    |^\W*+(?:const|offset|shift|identity|id\b|nuclear|e_?nuc|e_?core|core)[^0-9]*+[0-9]""",
+    |\b(?:const|offset|shift|identity|id\b|nuclear|e_?nuc|e_?core|core)
+      [a-z_\s]{0,40}+[:=,;]?\s*+[-+(]*+\.?[0-9]  # names a constant term""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -113,7 +114,9 @@ def _terms_of_line(number: int, line: str) -> list[_Term]:
         joined = not terms or match["sign"] or terms[-1].form == form == "bracketed"
         # OpenFermion reads "[X0]" as 1 [X0], but in "2 [X0] [X1]" a product may be meant.
         implied_one = form == "bracketed" and (not terms or match["sign"])
-        if not joined or not (digits or implied_one):
+        # In "0.5 + 0j Z0" or "0.5 -0.1 Z0", the two numbers may be one complex coefficient.
+        after_number = bool(terms) and terms[-1].form == "bare"
+        if not joined or after_number or not (digits or implied_one):
             return []
         coefficient = _value(digits or "1", match["sign"].count("-") == 1, bool(match["number"]))
         word = "" if form == "bare" else match[form].replace("*", " ")

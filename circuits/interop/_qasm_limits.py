@@ -37,8 +37,8 @@ class Survey:
         self._instruction_ends, self._lines = [0], [1]
 
         self.text = text = self._read(path)
-        if text.count(";") > 2 * MAX_GATES:
-            raise ValueError(f"{path} has more than the limit of {MAX_GATES:,} gates. Split it up.")
+        if text.count(";") > MAX_GATES:
+            raise ValueError(f"{path} is past the limit of {MAX_GATES:,} statements. Split it up.")
         line, position = 1, 0
         for statement in _STATEMENT.finditer(text):
             line += text.count("\n", position, position := statement.start("text"))

@@ -127,12 +127,10 @@ class Simulation:
         lowering = self._lowered(rotations)
         nodes = [self._node(one, lowering) for one in measurements]
         found = self._run(lowering, nodes)
-        order = qml.wires.Wires(list(lowering.numbers))
         return [
-            value if node.make is not State or _is_state_on(one, order)
-            else one.process_state(value, order)
+            _from_state(one, value, lowering.numbers) if node.make is State else value
             for one, node, value in zip(measurements, nodes, found, strict=True)
-        ]  # fmt: skip
+        ]
 
     def _node(self, measurement: Any, lowering: Lowering) -> Node:
         if _is_moment(measurement):
@@ -174,9 +172,9 @@ class Simulation:
         lowering = self._lowered()
         (state,) = self._run(lowering, [Node(State)])
         state = as_known(state).reshape([2] * len(lowering.numbers))
-        numbered, order = qml.map_wires(measurement, lowering.numbers), range(state.ndim)
+        order = qml.wires.Wires(list(lowering.numbers))
         return [
-            numbered.process_state_with_shots(state, qml.wires.Wires(order), count, rng=self._rng)
+            measurement.process_state_with_shots(state, order, count, rng=self._rng)
             for count in self._tape.shots
         ]
 
@@ -185,8 +183,12 @@ def _is_moment(measurement: Any) -> bool:
     return type(measurement) in (ExpectationMP, VarianceMP) and measurement.obs is not None
 
 
-def _is_state_on(measurement: Any, order: Any) -> bool:
-    return type(measurement) is StateMP and measurement.wires in (order, qml.wires.Wires([]))
+def _from_state(measurement: Any, state: Any, numbers: dict[Any, int]) -> Any:
+    # Some measurements, such as an entropy, take their wires for axes and ignore `wire_order`.
+    numbered, order = measurement.map_wires(numbers), qml.wires.Wires(range(len(numbers)))
+    if type(numbered) is StateMP and (not numbered.wires or numbered.wires == order):
+        return state
+    return numbered.process_state(state, order)
 
 
 def _unless_single(results: Sequence[Any]) -> Any:

@@ -34,6 +34,8 @@ def test_exact_measurements(angle, wires):
             qml.var(qml.Y("b") + qml.Z("a")),
             qml.density_matrix(["a", "b"]),
             qml.vn_entropy([2]),
+            qml.mutual_info(["b"], ["a"]),
+            qml.purity([2]),
         )
 
     assert_close(*on_both(circuit, angle, wires=wires))
@@ -98,8 +100,12 @@ def test_commuting_samples_share_their_shots_and_seeds_repeat():
 
 
 def test_a_classical_shadow():
-    found, _ = on_both(lambda: prepare(0.4) or qml.shadow_expval(qml.Z("b")), shots=5000)
-    assert_close(found, np.cos(0.4), atol=0.1)
+    @qml.qnode(qml.device("adjoint.qubit", seed=4), shots=5000)
+    def circuit():
+        prepare(0.4)
+        return qml.shadow_expval(qml.Z("b"), seed=5)
+
+    assert_close(circuit(), np.cos(0.4), atol=0.1)
 
 
 def rotation(angle):

@@ -1,0 +1,66 @@
+"""Runs the `python` blocks of the README and the manual, and checks the API page."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^( *)```(?:python3?|py)\b.*\n((?s:.*?))^\1```", re.MULTILINE)
+MISSING_EXTRA = re.compile(
+    r"^ModuleNotFoundError: .*\b(torch|pennylane|qiskit|sympy)\b.*\n\Z", re.M
+)
+
+
+def program_of(markdown):
+    """The blocks as one program, in which each line keeps the number it has on the page."""
+    lines = []
+    for block in BLOCK.finditer(markdown):
+        lines += [""] * (markdown.count("\n", 0, block.start(2)) - len(lines))
+        lines += [line.removeprefix(block[1]) for line in block[2].splitlines()]
+    return "\n".join(lines)
+
+
+def run(markdown, folder):
+    """In a fresh interpreter, so that a page gets JAX's defaults and nothing from another."""
+    (folder / "page.py").write_text(program_of(markdown), encoding="utf-8")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    return subprocess.run(
+        [sys.executable, "page.py"],
+        cwd=folder,
+        env=os.environ | {"MPLBACKEND": "agg", "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+    )
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_code_runs(page, tmp_path):
+    result = run(page.read_text(encoding="utf-8"), tmp_path)
+    if result.returncode and (missing := MISSING_EXTRA.search(result.stderr)):
+        pytest.skip(f"The rest of the page needs {missing[1]}.")
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_wrong_block_fails_at_its_line(tmp_path):
+    page = (
+        "```python\nx = 1\n```\n```text\nnot ours\n```\n- item\n  ```python\n  assert x == 2\n  ```"
+    )
+    result = run(page, tmp_path)
+    assert result.returncode
+    assert re.search(r"line 9\b(?s:.*)AssertionError", result.stderr)
+
+
+def test_the_api_page_is_current():
+    pytest.importorskip("torch")
+    from docs.write_api import PAGE, render
+
+    assert PAGE.read_text(encoding="utf-8") == render(), "Run python -m docs.write_api."
