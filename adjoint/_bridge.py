@@ -34,7 +34,8 @@ def _evaluate(fn: Function, arrays: Sequence[Any]) -> PyTree:
     _release_traces(jax.enable_x64.value)
     traced, like = jax.make_jaxpr(lambda inputs: fn(inputs), return_shape=True)(arrays)
     constants = [c if isinstance(c, jax.Array) else np.array(c) for c in traced.consts]
-    return jax.tree.structure(like).unflatten(jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays))
+    leaves = jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _vjp(fn: Function, wanted: tuple[bool, ...], arrays: Sequence[Any], moving: list[Any]) -> Any:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ._bridge import Call, is_inexact
 from ._trees import PyTree
@@ -142,10 +143,10 @@ def _is_wanted(array: Any) -> bool:
 @torch.compiler.disable
 def run(fn: Callable[..., PyTree], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PyTree:
     """`fn(*args, **kwargs)`, with tensors in and out."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if torch.jit.is_tracing() or torch.compiler.is_exporting() or get_proxy_mode() is not None:
         raise RuntimeError(
-            "torch.jit.trace and torch.export cannot record a JAX function: its result would be "
-            "frozen as a constant. Call the model directly, or use torch.compile."
+            "torch.jit.trace, torch.export and make_fx cannot record a JAX function: its result "
+            "would be frozen as a constant. Call the model directly, or use torch.compile."
         )
     layout, arrays = _split((fn, args, kwargs))
     wanted = [_is_wanted(array) for array in arrays]

@@ -72,7 +72,7 @@ class Module(torch.nn.Module):
     def params(self) -> Any:
         """The current parameters, nested as they were given."""
         leaves = self._constants | {i: getattr(self, name) for i, name in self._names.items()}
-        return self._structure.unflatten([leaves[index] for index in range(len(leaves))])
+        return jax.tree.unflatten(self._structure, [leaves[index] for index in sorted(leaves)])
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:

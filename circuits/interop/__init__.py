@@ -23,8 +23,8 @@ def from_qiskit(source: Any, parameters: Any = None) -> Any:
 def from_pennylane(source: Any, wire_order: Any = None, *, as_gate: bool = False) -> Any:
     """A tape's operations as a `Circuit`, or an operator as an `Observable` or a `Gate`.
 
-    An operator that PennyLane knows to be Hermitian becomes an observable, unless `as_gate` is
-    set. A measurement becomes one for `measure`, and a list is converted item by item. Wires
+    A sum, a multiple, or an operator known to be Hermitian becomes an observable, unless `as_gate`
+    is set. A measurement becomes one for `measure`, and a list is converted item by item. Wires
     labelled 0, 1, 2 and so on keep their numbers; for other labels, list them all in
     `wire_order`. Parameters may be traced by JAX. Needs the `pennylane` extra.
     """

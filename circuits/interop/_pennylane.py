@@ -16,6 +16,8 @@ from ._lowering import Lowering
 def convert(source: Any, wire_order: Any, as_gate: bool) -> Any:
     if isinstance(source, list | tuple):
         return type(source)(convert(one, wire_order, as_gate) for one in source)
+    if isinstance(source, qml.pauli.PauliWord | qml.pauli.PauliSentence):
+        source = source.operation()
     kinds = qml.tape.QuantumScript | qml.operation.Operator | qml.measurements.MeasurementProcess
     if not isinstance(source, kinds):
         raise TypeError(
@@ -26,7 +28,9 @@ def convert(source: Any, wire_order: Any, as_gate: bool) -> Any:
     if isinstance(source, qml.measurements.MeasurementProcess):
         return _measurement(source, lowering)
     is_tape = isinstance(source, qml.tape.QuantumScript)
-    if not (is_tape or as_gate) and source.is_verified_hermitian:
+    # A sum is meant as an observable, even if its coefficients are of a complex type.
+    is_sum = isinstance(source, qml.ops.Sum | qml.ops.SProd)
+    if not (is_tape or as_gate) and (is_sum or source.is_verified_hermitian):
         node = lowering.observable(source)
         return node.build(_jax_arrays(lowering))
     for op in source.operations if is_tape else [source]:

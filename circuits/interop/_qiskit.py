@@ -173,7 +173,8 @@ def _body(
 ) -> Iterator[_Placed]:
     wire_of = dict(zip(circuit.qubits, wires, strict=True))
     for instruction in circuit.data:
-        yield _Placed(instruction.operation, tuple(map(wire_of.get, instruction.qubits)), controls)
+        own = tuple(wire_of[qubit] for qubit in instruction.qubits)
+        yield _Placed(instruction.operation, own, controls)
     if circuit.global_phase != 0:
         yield _Placed(library.GlobalPhaseGate(circuit.global_phase), (), controls)
 

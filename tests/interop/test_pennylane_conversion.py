@@ -80,6 +80,9 @@ def test_observables_and_measurements():
 
 def test_an_operator_is_an_observable_if_it_is_hermitian():
     assert from_pennylane(2 * qml.Z(3) @ qml.X(1)).words == ["X1 Z3"]
+    hopping = qml.jordan_wigner(qml.FermiC(0) * qml.FermiA(1) + qml.FermiC(1) * qml.FermiA(0))
+    assert {"X0 X1", "Y0 Y1"} <= set(from_pennylane(hopping).words)
+    assert from_pennylane(qml.pauli.PauliWord({2: "Y"})).words == ["Y2"]
     assert isinstance(from_pennylane(qml.X(1), as_gate=True), qc.Gate)
     assert isinstance(from_pennylane(qml.RX(0.5, 1)), qc.Gate)
 

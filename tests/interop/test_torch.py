@@ -12,6 +12,8 @@ from adjoint import solvers
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
 from adjoint.torch import Module, wrap  # noqa: E402
 
 Z = qc.PauliSum([1.0], ["Z0"])
@@ -205,7 +207,7 @@ def test_inside_torch_compile(module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_tracing_and_export_are_refused(module):
-    for record in torch.jit.trace, torch.export.export:
+    for record in torch.jit.trace, torch.export.export, lambda fn, args: make_fx(fn)(*args):
         with pytest.raises(RuntimeError, match="frozen as a constant"):
             record(module, ({"x": torch.tensor(0.5)},))
 
