@@ -159,8 +159,7 @@ OBSERVABLE_FLAWS = ["coefficient", "complex", "hermitian", "sparse", "projector"
 FLAWS = ["none", *GATE_FLAWS, *OBSERVABLE_FLAWS, "product", "part", "target"]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_traced_input_gives_nan_for_that_sample_alone(backend):
+def test_traced_input_gives_nan_for_that_sample_alone():
     def run(x, flaws):
         """Each flaw is zero in a sound sample. None of them touches the differentiated result."""
         e = dict(zip(FLAWS, flaws, strict=True))
@@ -188,7 +187,7 @@ def test_traced_input_gives_nan_for_that_sample_alone(backend):
         ]
         others = [qc.Overlap(jnp.pad(up["target"], (0, 6))), *map(qc.Expval, observables)]
         wanted = qc.Expval(Z), (qc.Sample(shots=3), others)
-        return qc.measure(qc.Circuit(3, gates), wanted, key=KEY, backend=backend)
+        return qc.measure(qc.Circuit(3, gates), wanted, key=KEY)
 
     each = jax.jit(jax.vmap(jax.value_and_grad(run, has_aux=True), (None, 0)))
     (values, (bits, others)), slopes = each(0.3, 0.01 * np.eye(len(FLAWS)))

@@ -122,7 +122,7 @@ def test_a_gradient_step_keeps_a_matrix_hermitian():
 def test_a_jacobian_in_chunks(backend, monkeypatch):
     monkeypatch.setattr(_program, "_COSTATE_BYTES", 0)
     rng = np.random.default_rng(4)
-    words, angles = rand.random_words(rng, 3, 8), rng.normal(size=6)
+    words, angles = rand.random_words(rng, 3, 11), rng.normal(size=6)
     ops = [ref.Op(name, (w, (w + 1) % 3), [0.0]) for name in ("IsingXX", "CRY") for w in range(3)]
 
     def library(angles):
@@ -137,8 +137,9 @@ def test_a_jacobian_in_chunks(backend, monkeypatch):
     traced = jax.jit(jax.jacrev(library)).trace(angles)
     assert_close(traced.lower().compile()(angles), ref.gradient(dense, angles).T)
     values = [v.aval for eqn in equations(traced.jaxpr.jaxpr) for v in eqn.outvars]
-    states = [v for v in values if v.shape[-1:] == (8,) and v.dtype == complex and v.ndim == 2]
-    assert max(v.shape[0] for v in states) == 3
+    stacks = {v.shape[0] for v in values if v.shape[1:] == (2**3,) and v.dtype == complex}
+    assert 3 in stacks
+    assert max(stacks) < len(words)
 
 
 @pytest.fixture

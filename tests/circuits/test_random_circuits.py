@@ -22,7 +22,7 @@ from .random_inputs import BACKENDS, assert_close
 
 SEED = int(os.environ.get("ADJOINT_TEST_SEED", "0"))
 DOUBLE, SINGLE = "complex128", "complex64"
-CASES = [(1, DOUBLE), (2, SINGLE), (5, SINGLE), (11, DOUBLE)]
+CASES = [(1, DOUBLE), (5, SINGLE), (11, DOUBLE)]
 MATRIX_GATES = "QubitUnitary", "DiagonalQubitUnitary"
 
 

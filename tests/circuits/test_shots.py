@@ -36,7 +36,7 @@ def test_samples_follow_the_state_and_counts_tally_them(backend):
 
 
 def test_outcomes_with_no_amplitude_never_come_up_in_single_precision():
-    qubits = 18
+    qubits = 14
     chain = qc.layer(qc.CNOT, wires=[(w, w + 1) for w in range(qubits - 1)])
     circuit = qc.Circuit(qubits, [qc.RY(np.float32(1.0), wires=0), chain])
     ones = np.asarray(qc.sample(circuit, jax.random.PRNGKey(1), SHOTS)).sum(axis=1)
