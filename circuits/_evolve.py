@@ -25,6 +25,7 @@ from ._observable import Observable
 from ._pauli_sum import PauliSum
 from ._pool import as_own_array, is_traced, to_leaf
 from ._register import Register
+from ._words import Word
 
 Coefficient = Callable[[jax.Array, PyTree], Any] | float | jax.Array
 Term = tuple[Coefficient, Observable] | Observable
@@ -210,7 +211,8 @@ class Pulse(eqx.Module):
         """The Hamiltonian at `t`, on the state. All its Pauli sums share one pass."""
         real = jnp.finfo(state.dtype).dtype
         varying = self.varying(t.astype(float), self.args)
-        words, weights, images = [], [], []
+        words: list[Word] = []
+        weights, images = [], []
         for now, always, observable in zip(varying, self.constants, self.observables, strict=True):
             coefficient = jnp.asarray(always if now is None else now, real)
             if isinstance(observable, PauliSum):
