@@ -63,6 +63,7 @@ from ._measurements import Counts, Expval, Overlap, Probs, Sample, State, Var
 from ._observable import Observable
 from ._pauli_sum import PauliSum
 from .interop._hamiltonian import read_hamiltonian
+from .interop._qasm import read_qasm
 
 __all__ = [
     "CNOT",
@@ -139,6 +140,7 @@ __all__ = [
     "probs",
     "qaoa",
     "read_hamiltonian",
+    "read_qasm",
     "repeat",
     "sample",
     "singles_doubles",
