@@ -52,11 +52,12 @@ class Contender:
         self.name, self.work, self.reference = name, work, reference
         self.inputs = jax.device_put((work.parameters, work.y0))
         jax.clear_caches()
-        self.function = value_and_gradient(name, work)
+        jitted = value_and_gradient(name, work)
         self.compile_seconds, compiled = time_once(
-            lambda: self.function.lower(*self._arguments(work.tolerances[0])).compile()
+            lambda: jitted.lower(*self._arguments(work.tolerances[0])).compile()
         )
         self.bytes = compiled.memory_analysis().temp_size_in_bytes
+        self.function = jitted if name == ODEINT else compiled
 
     def _arguments(self, tolerance: float) -> tuple:
         static = self.name == ODEINT
@@ -70,20 +71,41 @@ class Contender:
         gap = _flat(call()[1]) - self.reference
         return call, np.linalg.norm(gap) / np.linalg.norm(self.reference)
 
-    def loosest(self) -> float:
+    def loosest(self, patience: float) -> float | None:
+        """The loosest tolerance that is accurate enough, or `None` if one that is too loose
+        already takes more than `patience` seconds."""
         for tolerance in self.work.tolerances:
-            if self.at(tolerance)[1] <= self.work.error:
+            call, error = self.at(tolerance)
+            if error <= self.work.error:
                 return tolerance
+            if (seconds := time_once(call)[0]) > patience:
+                print(
+                    f"{self.name} is left out: {show_seconds(seconds)} at an error of {error:.1e}"
+                )
+                return None
         raise AssertionError(f"{self.name} never gets within {self.work.error:g} of the reference.")
+
+
+def _at_equal_accuracy(work: Workload) -> tuple[dict, dict, dict]:
+    """The contenders that stand a chance, with the tolerance and a call of each."""
+    reference, patience = _reference(work), np.inf
+    contenders, tolerances, calls = {}, {}, {}
+    for name in CONTENDERS:
+        contender = Contender(name, work, reference)
+        if (tolerance := contender.loosest(patience)) is None:
+            continue
+        contenders[name], tolerances[name] = contender, tolerance
+        calls[name] = contender.at(tolerance)[0]
+        if not name.startswith("adjoint"):
+            patience = min(patience, 0.1 + 2 * time_once(calls[name])[0])
+    return contenders, tolerances, calls
 
 
 def _compare(name: str) -> list[Row]:
     work = WORKLOADS[name]()
-    reference = _reference(work)
     with jax.enable_x64(work.x64):
-        contenders = {each: Contender(each, work, reference) for each in CONTENDERS}
-        tolerances = {each: contender.loosest() for each, contender in contenders.items()}
-        seconds = time_in_turn({each: c.at(tolerances[each])[0] for each, c in contenders.items()})
+        contenders, tolerances, calls = _at_equal_accuracy(work)
+        seconds = time_in_turn(calls)
 
     def describe(each: str) -> str:
         contender = contenders[each]
@@ -114,8 +136,8 @@ def _compare(name: str) -> list[Row]:
 
 
 def _memory() -> list[Row]:
-    """A thousand oscillators, over an interval that takes 100 steps and one that takes 10,000."""
-    frequencies, found = np.linspace(0.5, 1, 1000), {}
+    """A hundred oscillators, over an interval that takes 100 steps and one that takes 10,000."""
+    frequencies, found = np.linspace(0.5, 1, 100), {}
 
     def loss(w, steps):
         def field(t, y, w):

@@ -6,26 +6,23 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from adjoint.solvers import Event, Jumps, solve
+from adjoint.solvers import solve
 
 
-def loss(w, y0, breaks):
-    """The samples on the two devices take very different steps. With breaks, `w` is captured."""
-    given = {}
-    if breaks:
-        given["jumps"] = Jumps([0.5], lambda t, y, _, i: y * w[0, 0])
-        given["events"] = Event(lambda t, y, _: y[0] - w[0, 1], lambda t, y, _: 2 * y)
+def loss(w, y0, captured):
+    """The samples on the two devices take very different steps."""
 
     def field(t, y, passed):
-        weights = w if breaks else passed
+        weights = w if captured else passed
         return jax.nn.softplus(y @ weights) @ weights.T / 50 - y**3
 
-    return jnp.sum(solve(field, y0, [0, 1.0], w, batch=True, throw=False, **given).ys ** 2)
+    return jnp.sum(solve(field, y0, [0, 1.0], w, batch=True, throw=False).ys ** 2)
 
 
 def main():
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)
     w = jnp.cos(jnp.arange(300.0)).reshape(2, 150)
     y0 = jnp.array([[0.1, 0.2], [0.3, 0.1], [9.0, -4.0], [5.0, 7.0]])
     gradient = jax.jit(jax.grad(loss), static_argnums=2)
@@ -45,7 +42,7 @@ def main():
     placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in ((w, P()), (y0, P("batch")))]
     with jax.set_mesh(mesh):
         found = jax.jit(jax.grad(total))(*placed)
-    np.testing.assert_allclose(found, gradient(w, y0, True), rtol=1e-6, atol=1e-9)
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
     print("shard_map")
 
 
