@@ -142,6 +142,8 @@ def threads() -> Iterator[Row]:
 
 
 def layered_28() -> Iterator[Row]:
+    if sys.platform != "linux":
+        return
     seconds, reply = time_once(Worker("benchmarks.layered_worker", {"qubits": 28}))
     # A wire's gradient depends only on its light cone, so a narrower circuit checks the first ones.
     narrow = np.reshape(workloads.layered(28).angles, (6, 28, 2))[:, :20]

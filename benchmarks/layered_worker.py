@@ -1,18 +1,19 @@
 """A layered gradient in a fresh process: on a given number of cores, and with its peak memory."""
 
 import os
-import resource
-import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .worker import serve
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
+def _resident_bytes(field: str) -> int:
+    """From Linux. `getrusage` will not do: its peak starts at that of the parent process."""
+    line = next(
+        x for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(field)
     )
+    return 1024 * int(line.split()[1])
 
 
 def prepare(job: dict[str, Any]) -> Callable[[], Any]:
@@ -24,12 +25,15 @@ def prepare(job: dict[str, Any]) -> Callable[[], Any]:
 
     jax.config.update("jax_enable_x64", True)
     jax.numpy.zeros(1).block_until_ready()
-    at_start = _peak_bytes()
+    at_start = _resident_bytes("VmRSS")
     call = contenders.ours(workloads.layered(job["qubits"], job.get("layers", 6)))
 
     def work() -> Any:
         value, gradient = call()
-        return {"result": [float(value), gradient.tolist()], "bytes": _peak_bytes() - at_start}
+        return {
+            "result": [float(value), gradient.tolist()],
+            "bytes": _resident_bytes("VmHWM") - at_start,
+        }
 
     return work
 

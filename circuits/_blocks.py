@@ -7,7 +7,7 @@ a number of operations that does not grow with the circuit.
 import abc
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +37,22 @@ class Block(NamedTuple):
     inputs: range
     """What its entries depend on, among the angles and then the matrices' numbers."""
 
+    def moved(self, place: Callable[[int], int | None]) -> "Block":
+        """With each bit at its new place. One that has no place is dropped."""
+
+        def placed(bits: Iterable[int]) -> tuple[int, ...]:
+            return tuple(new for new in map(place, bits) if new is not None)
+
+        masks = self.targets, self.level, self.controls, self.control_values
+        targets, level, controls, values = (mask_of(placed(bits_of(mask))) for mask in masks)
+        return self._replace(
+            bits=placed(self.bits),
+            targets=targets,
+            level=level,
+            controls=controls,
+            control_values=values,
+        )
+
     def is_trained(self, trained: bytes) -> bool:
         """`trained` has a 1 for each input being differentiated."""
         return 1 in trained[self.inputs.start : self.inputs.stop]
@@ -63,7 +79,11 @@ def mask_of(bits: Iterable[int]) -> int:
 
 def bits_of(mask: int) -> list[int]:
     """The positions of the set bits, from the lowest."""
-    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
+    bits = []
+    while mask:
+        bits.append((mask & -mask).bit_length() - 1)
+        mask &= mask - 1
+    return bits
 
 
 def packed(index: Any, bits: Sequence[int]) -> Any:

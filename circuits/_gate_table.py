@@ -167,7 +167,7 @@ _ROWS = [
     GateType("CRZ", 2, _PHI, _controlled(_rz(1))),
     GateType("CRot", 2, _EULER, _controlled(*_rot(1))),
     GateType("ControlledPhaseShift", 2, _PHI, _controlled(_phase_shift(1))),
-    GateType("IsingXX", 2, _PHI, [rotation("X", 0, 1), rotation("X", 0, 1, level=(1,))]),
+    GateType("IsingXX", 2, _PHI, _pauli_rotation(2, "XX")),
     GateType("IsingXY", 2, _PHI, [rotation("X", 0, 1, sign=-1, level=(1,))]),
     GateType("IsingYY", 2, _PHI, [rotation("X", 0, 1, sign=-1), rotation("X", 0, 1, level=(1,))]),
     GateType("IsingZZ", 2, _PHI, _pauli_rotation(2, "ZZ")),

@@ -7,7 +7,8 @@ that is most of the gates.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from ._blocks import bits_of
+from ._blocks import Block, bits_of
+from ._parts import Kind
 from ._planner import Footprint, Stage
 
 _MOST_ASLEEP = 4
@@ -15,6 +16,33 @@ _MOST_ASLEEP = 4
 _LEAST_SAVING = 0.1
 
 Planner = Callable[[Sequence[Footprint]], list[Stage]]
+
+
+def without_swaps(blocks: Sequence[Block]) -> list[Block]:
+    """A swap renames the wires of all before it. It so reaches |0...0>, where it does nothing."""
+    names: dict[int, int] = {}
+    renamed, end = [], len(blocks)
+    while end:
+        if end >= 3 and _is_swap(*blocks[end - 3 : end]):
+            a, b = bits_of(blocks[end - 1].support)
+            names[a], names[b] = names.get(b, b), names.get(a, a)
+            end -= 3
+        else:
+            end -= 1
+            renamed.append(
+                blocks[end].moved(lambda bit: names.get(bit, bit)) if names else blocks[end]
+            )
+    return renamed[::-1]
+
+
+def _is_swap(first: Block, second: Block, third: Block) -> bool:
+    """Three CNOTs, the middle one the other way round."""
+    return (
+        all(b.kind == Kind.FLIP and b.controls == b.control_values for b in (first, second, third))
+        and first.support.bit_count() == 2
+        and first.targets == second.controls == third.targets
+        and first.controls == second.targets == third.controls
+    )
 
 
 def plan_phases(

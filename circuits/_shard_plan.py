@@ -85,17 +85,7 @@ class ShardBlocks(BlockList):
                 first_entry=self.entry_count,
             )
             self.entry_count += self._choices[-1].shape[1]
-
-        def moved(mask: int) -> int:
-            return mask_of(self._places[bit] for bit in bits_of(mask & ~shared))
-
-        return block._replace(
-            bits=tuple(self._places[bit] for bit in block.bits if bit in self._places),
-            targets=moved(block.targets),
-            level=moved(block.level),
-            controls=moved(block.controls),
-            control_values=moved(block.control_values),
-        )
+        return block.moved(self._places.get)
 
     def _choose_entries(self, block: Block, shared: int) -> np.ndarray:
         """For each device, where the entries of its version of the block lie."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._blocks import Block, BlockList, bits_of, mask_of, packed
-from ._light_cone import plan_phases
+from ._light_cone import plan_phases, without_swaps
 from ._parts import Kind
 from ._planner import Footprint, plan_stages
 
@@ -66,10 +66,11 @@ class Plan(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def plan_runs(blocks: BlockList, from_zero: bool) -> Plan:
     width, large = _stage_width(blocks), blocks.qubits >= _LARGE_FROM_QUBITS
+    ordered = without_swaps(blocks.blocks) if from_zero else blocks.blocks
     # Every wire meets some stage anyway, so blocks on one wire should not sway the choice.
     footprints = [
         Footprint(b.moves, b.support, b.support, 1.0 if b.support.bit_count() > 1 else 0.05)
-        for b in blocks.blocks
+        for b in ordered
     ]
     plan = functools.partial(
         plan_stages,
@@ -88,7 +89,7 @@ def plan_runs(blocks: BlockList, from_zero: bool) -> Plan:
         )
         stages: list[tuple[int, list[Block]]] = []
         for bits, members in phase:
-            own = [blocks.blocks[member] for member in members]
+            own = [ordered[member] for member in members]
             if bits.bit_count() <= width:
                 stages.append((_padded(bits, width, live), own))
             else:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._blocks import BlockList, bits_of, mask_of
-from .._light_cone import plan_phases
+from .._light_cone import plan_phases, without_swaps
 from .._parts import Kind
 from .._planner import Footprint, Stage, plan_stages
 from ._ordering import order_passes
@@ -52,7 +52,7 @@ def plan_tiles(
     def fits(bits: int) -> bool:
         return bits.bit_count() <= tile_bits - lane_bits and (bits | run).bit_count() <= tile_bits
 
-    passes = fuse_chains(blocks.blocks)
+    passes = fuse_chains(without_swaps(blocks.blocks) if from_zero else blocks.blocks)
     footprints = [Footprint(one.moves, one.support, one.moves, _worth(one)) for one in passes]
     large = qubits >= _LARGE_FROM_QUBITS
     plan = functools.partial(plan_stages, fits=fits, search=large)

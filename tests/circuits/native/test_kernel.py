@@ -48,7 +48,9 @@ def rotation_layers(rng, qubits):
         for wire in range(qubits):
             names = rng.choice(["RX", "RY", "RY", "Hadamard", "Rot"]), rng.choice(["RZ", "T"])
             ops += [random_op(rng, str(name), [wire]) for name in names]
-        names = map(str, rng.choice(["CNOT", "CNOT", "CZ", "IsingZZ", "CRY"], qubits - 1))
+        names = map(
+            str, rng.choice(["CNOT", "CNOT", "CZ", "IsingZZ", "CRY", "SWAP", "IsingXX"], qubits - 1)
+        )
         ops += [random_op(rng, name, [wire, wire + 1]) for wire, name in enumerate(names)]
     return ops
 
