@@ -1,11 +1,10 @@
 """`Evolve`: a gate that the ODE solver carries out, inside the circuit's own reverse sweep."""
 
-import dataclasses
 import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,8 +15,7 @@ from .._closure import Hoisted, hoist
 from .._segment import Segment
 from .._trees import PyTree
 from ..solvers import SolveError, Status
-from ..solvers._interval import Interval, interval_segment
-from ..solvers._status import Report
+from ..solvers._interval import Ending, interval_segment
 from ._checks import Fault, any_traced, finite_fault, is_integer
 from ._gate import Gate, Operation
 from ._gate_table import GATES
@@ -181,7 +179,7 @@ class Pulse(eqx.Module):
         duration = jax.lax.stop_gradient(abs(t1 - t0))
         # The solver bounds the mean error of an entry, so idle wires would dilute it.
         each_entry = self._tolerance(state_like.dtype) / math.sqrt(2 * state_like.size)
-        interval = interval_segment(
+        return interval_segment(
             functools.partial(_derivative, register, op.controls),
             state_like,
             t0,
@@ -190,10 +188,9 @@ class Pulse(eqx.Module):
             rtol=max(each_entry, 4 * float(jnp.finfo(state_like.dtype).eps)),
             atol=each_entry,
             max_steps=self.max_steps,
+            max_step=jnp.where(duration > 0, duration / _FEWEST_STEPS, 1),
             throw=False,
         )
-        assert isinstance(interval, Interval)
-        return _Reporting.of(interval, jnp.where(duration > 0, duration / _FEWEST_STEPS, 1))
 
     def _tolerance(self, dtype: Any) -> float:
         eps = float(jnp.finfo(dtype).eps)
@@ -225,7 +222,7 @@ class Pulse(eqx.Module):
         return functools.reduce(jnp.add, images) if images else jnp.zeros_like(state)
 
     @staticmethod
-    def solve_fault(observed: "_Ending") -> Fault:
+    def solve_fault(observed: Ending) -> Fault:
         return _SolveFault(observed.status, 0, _cause, observed)
 
 
@@ -243,48 +240,8 @@ def _derivative(
     return -1j * image
 
 
-class _Ending(NamedTuple):
-    """How a solve ended, in integers: an observed float would have to have a gradient."""
-
-    status: jax.Array
-    steps: jax.Array
-    thousandths: jax.Array
-    """How much of its interval it covered."""
-
-    @classmethod
-    def of(cls, report: Report) -> "_Ending":
-        share = jnp.nan_to_num(abs((report.t - report.t0) / (report.t1 - report.t0)))
-        return cls(report.status, report.steps, jnp.round(1000 * share).astype(jnp.int32))
-
-
-class _Reporting(Interval):
-    """An interval with a longest step, which observes how its solve ended."""
-
-    @classmethod
-    def of(cls, interval: Interval, max_step: jax.Array) -> "_Reporting":
-        problem = interval.flow.problem
-        forward, backward = (
-            dataclasses.replace(control, max_step=max_step.astype(problem.start.ts.dtype))
-            for control in (problem.forward, problem.backward)
-        )
-        problem = dataclasses.replace(problem, forward=forward, backward=backward)
-        return cls(dataclasses.replace(interval.flow, problem=problem), interval.layout)
-
-    def run(self, y: PyTree) -> tuple[PyTree, Any]:
-        vector, (_, summary) = self.flow.run(self.layout.flatten(y))
-        return self.layout.unflatten(vector), _Ending.of(summary.report)
-
-    def forward(self, y: PyTree) -> tuple[PyTree, Any, PyTree]:
-        vector, (_, summary), saved = self.flow.forward(self.layout.flatten(y))
-        return self.layout.unflatten(vector), _Ending.of(summary.report), saved
-
-    def backward(self, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree, PyTree]:
-        y, y_bar, bar = Interval.backward(self, *args, **kwargs)
-        return y, y_bar, bar and _Reporting(bar.flow, bar.layout)
-
-
 class _SolveFault(Fault):
-    ending: _Ending
+    ending: Ending
 
     def raise_if_known(self) -> None:
         if not any_traced(self.ending) and self.ending.status:

@@ -1,7 +1,7 @@
 """One interval of an ODE as a segment, to sit in a chain among others."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,20 +14,36 @@ from ._flow import Flow
 from ._layout import Layout
 from ._options import Options
 from ._setup import build_problem
+from ._status import Report
+
+
+class Ending(NamedTuple):
+    """How a solve ended, in integers: an observed float would have to have a gradient."""
+
+    status: jax.Array
+    steps: jax.Array
+    thousandths: jax.Array
+    """How much of its interval it covered."""
+
+    @classmethod
+    def of(cls, report: Report) -> "Ending":
+        share = jnp.nan_to_num(abs((report.t - report.t0) / (report.t1 - report.t0)))
+        return cls(report.status, report.steps, jnp.round(1000 * share).astype(jnp.int32))
 
 
 class Interval(Segment):
-    """A flow on the caller's own form of the state. It observes nothing."""
+    """A flow on the caller's own form of the state. It observes its `Ending`."""
 
     flow: Flow
     layout: Layout = eqx.field(static=True)
 
-    def run(self, y: PyTree) -> tuple[PyTree, None]:
-        return self.layout.unflatten(self.flow.run(self.layout.flatten(y))[0]), None
+    def run(self, y: PyTree) -> tuple[PyTree, Ending]:
+        vector, (_, summary) = self.flow.run(self.layout.flatten(y))
+        return self.layout.unflatten(vector), Ending.of(summary.report)
 
-    def forward(self, y: PyTree) -> tuple[PyTree, None, PyTree]:
-        vector, _, saved = self.flow.forward(self.layout.flatten(y))
-        return self.layout.unflatten(vector), None, saved
+    def forward(self, y: PyTree) -> tuple[PyTree, Ending, PyTree]:
+        vector, (_, summary), saved = self.flow.forward(self.layout.flatten(y))
+        return self.layout.unflatten(vector), Ending.of(summary.report), saved
 
     def backward(
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
@@ -55,12 +71,12 @@ def interval_segment(
     rtol: Any = None,
     atol: Any = None,
     max_steps: Any = 100_000,
+    max_step: Any = None,
     throw: bool = True,
-    anchors: int = 0,
 ) -> Segment:
     """The segment that takes `y(t0)` to `y(t1)` under `y' = f(t, y, args)`.
 
-    With no anchors, which suits a flow that preserves the norm, it keeps only its two ends, and
+    It has no anchors, which suits a flow that preserves the norm. It keeps only its two ends, and
     the backward pass fails if the state that it rebuilds has drifted from the first.
     """
     for name, t in ("t0", t0), ("t1", t1):
@@ -76,6 +92,6 @@ def interval_segment(
         atol=atol,
         max_steps=max_steps,
         throw=throw,
-        options=Options(anchors=anchors),
+        options=Options(anchors=0, max_step=max_step),
     )
     return Interval(Flow(problem), layout)
