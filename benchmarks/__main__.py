@@ -43,12 +43,12 @@ def plot(rows: list[Row], path: Path) -> None:
 
 
 def main() -> None:
-    groups = {name: circuits.run for name in circuits.BENCHMARKS}
+    groups = dict.fromkeys(circuits.BENCHMARKS, circuits.run)
     groups |= {
         "pennylane": lambda _: pennylane_device.run(pennylane_device.BENCHMARKS),
         "odes": lambda _: odes.run(),
     }
-    groups |= {name: odes.run for name in ODE_WORKLOADS}
+    groups |= dict.fromkeys(ODE_WORKLOADS, odes.run)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(groups))
     names = parser.parse_args().names or [name for name in groups if name not in ODE_WORKLOADS]

@@ -31,7 +31,8 @@ def traffic(devices: int, qubits: int = 36) -> Row:
     # The state crosses each exchange forward and backward, and the costate backward.
     gates = 3 * sum(shard * (1 - 2**-wires) for wires in traded)
     # Each X on a device wire sends a shard for the value, and another for the costate.
-    detail = f"shard {shard:g} GiB; exchanges of {traded} wires; Hamiltonian {2 * bits * shard:g} GiB more"
+    detail = f"shard {shard:g} GiB; exchanges of {traded} wires; "
+    detail += f"Hamiltonian {2 * bits * shard:g} GiB more"
     return Row(f"{workload.name}, sent by each of {devices} devices", gates, "GiB", detail=detail)
 
 

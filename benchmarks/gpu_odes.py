@@ -39,7 +39,7 @@ class NeuralOde:
         return field
 
     def floor_bytes(self) -> float:
-        """Each evaluation reads the weights and writes the activations: once, and twice backward."""
+        """An evaluation reads the weights and writes the activations: once, and twice back."""
         work = self.work
         options = {"rtol": TOLERANCE, "atol": TOLERANCE, "batch": work.per_sample, "throw": False}
         stats = solvers.solve(work.field, work.y0, work.ts, work.parameters, **options).stats
