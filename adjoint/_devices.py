@@ -96,7 +96,7 @@ def jacobian_over_devices(fn: Callable[..., PyTree], mesh: Mesh) -> Callable[...
             for leaf in leaves:
                 blocks.append(_rows_of(rows, start, leaf.shape))
                 start += leaf.size
-            return structure.unflatten(blocks)
+            return jax.tree.unflatten(structure, blocks)
 
         whole = PartitionSpec()
         return shard(on_device, mesh, (whole, whole), whole)(parameters, arrays)

@@ -23,6 +23,7 @@ def cotangent_leaves(value: PyTree, bar: PyTree) -> list[Any]:
     """The cotangent of each leaf of `value`, in order, with `None` for a zero."""
     if bar is None:
         return [None] * len(jax.tree.leaves(value))
+    prefix: Any  # JAX's annotations leave this type unresolved
     bars, prefix = jax.tree.flatten(bar, is_leaf=lambda x: x is None)
     subtrees = prefix.flatten_up_to(value)
     return [b for b, subtree in zip(bars, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
@@ -31,7 +32,7 @@ def cotangent_leaves(value: PyTree, bar: PyTree) -> list[Any]:
 def _map_cotangents(fn: Callable[..., Any], value: PyTree, *bars: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(value)
     columns = [cotangent_leaves(value, bar) for bar in bars]
-    return structure.unflatten([fn(*row) for row in zip(leaves, *columns, strict=True)])
+    return jax.tree.unflatten(structure, [fn(*row) for row in zip(leaves, *columns, strict=True)])
 
 
 def fill_zeros(value: PyTree, bar: PyTree) -> PyTree:

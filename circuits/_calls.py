@@ -62,7 +62,7 @@ def measure(
         _check_known_inputs(flat, initial_state)
     for fault in faults:
         fault.raise_if_known()
-    return structure.unflatten(results)
+    return jax.tree.unflatten(structure, results)
 
 
 def _is_measurable(node: Any) -> bool:
