@@ -54,7 +54,8 @@ class CellMover {
   }
 
   template <int... Index>
-  ADJOINT_INLINE Vector load_units(const Complex* from, std::integer_sequence<int, Index...>) const {
+  ADJOINT_INLINE Vector load_units(const Complex* from,
+                                   std::integer_sequence<int, Index...>) const {
     return (Vector)Units{unit(from, Index)...};
   }
 

@@ -37,7 +37,8 @@ using Output = ffi::Result<Buffer>;
 using Words = ffi::Span<const int64_t>;
 
 const InstructionSet& instruction_set(int64_t vector_bytes) {
-  require(vector_bytes <= adjoint_vector_bytes(), "this processor lacks the vector width asked for");
+  require(vector_bytes <= adjoint_vector_bytes(),
+          "this processor lacks the vector width asked for");
 #if defined(__x86_64__)
   if (vector_bytes == 64) return kAvx512;
   if (vector_bytes == 32) return kAvx2;
@@ -211,8 +212,9 @@ auto binding() {
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, forward, binding().RemainingArgs().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kBackward, backward,
-                       binding().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER(
+    kBackward, backward,
+    binding().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kPauliApply, pauli_apply,
                        binding().Arg<Buffer>().Ret<Buffer>().Ret<Buffer>());
 XLA_FFI_DEFINE_HANDLER(kPauliOverlap, pauli_overlap, binding().Arg<Buffer>().Ret<Buffer>());

@@ -59,7 +59,8 @@ struct PairSums {
       return;
     }
     // Each term is finished before it joins its sum, to keep the loop's dependency chain short.
-    if constexpr (F != Form::kReal) along_x += p.re * y.im - p.im * y.re + q.re * x.im - q.im * x.re;
+    if constexpr (F != Form::kReal)
+      along_x += p.re * y.im - p.im * y.re + q.re * x.im - q.im * x.re;
     if constexpr (F != Form::kImaginary) {
       along_y += p.re * y.re + p.im * y.im - q.re * x.re - q.im * x.im;
     }
@@ -79,7 +80,8 @@ struct PairSums {
 };
 
 template <class T, int W, Form F>
-ADJOINT_LOOP void apply_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell<T, W>* tile) {
+ADJOINT_LOOP void apply_pair(const Pass& pass, const std::complex<T>* m, uint32_t shift,
+                             Cell<T, W>* tile) {
   const PairMatrix<T, W, F> matrix(m, pass.active_lanes);
   const uint32_t partner = pass.partner;
   ADJOINT_WALK(at, pass.cells, shift) {

@@ -12,7 +12,8 @@ class Rotations {
   static constexpr int kCells = 1 << K;
 
  public:
-  ADJOINT_LOOP static void apply(const Pass& pass, const std::complex<T>* m, uint32_t shift, C* tile) {
+  ADJOINT_LOOP static void apply(const Pass& pass, const std::complex<T>* m, uint32_t shift,
+                                 C* tile) {
     const Rotations self(pass, m);
     ADJOINT_WALK(at, pass.cells, shift) {
       self.template turn<0>(tile, at);
@@ -55,7 +56,9 @@ class Rotations {
   }
 
   // Whether rotation k turns the pair that starts at cell j the other way.
-  static constexpr bool is_reversed(int half, int j, int k) { return k < X && is_imaginary(half, j); }
+  static constexpr bool is_reversed(int half, int j, int k) {
+    return k < X && is_imaginary(half, j);
+  }
 
   template <int kHalf>
   ADJOINT_INLINE V& number(C* tile, uint32_t at, int j) const {

@@ -3,9 +3,9 @@
 // Walks the cosets of a diagonal pass: sets of cells that take the same row of its table.
 // With kReverse it also takes the sums and pulls `costate` back; with kApply it acts on `state`.
 template <class T, int W, bool kApply, bool kReverse>
-ADJOINT_LOOP void diagonal_pass(const Pass& pass, const std::complex<T>* table, uint64_t origin, uint32_t shift,
-                   Cell<T, W>* __restrict state, Cell<T, W>* __restrict costate,
-                   std::complex<double>* sums) {
+ADJOINT_LOOP void diagonal_pass(const Pass& pass, const std::complex<T>* table, uint64_t origin,
+                                uint32_t shift, Cell<T, W>* __restrict state,
+                                Cell<T, W>* __restrict costate, std::complex<double>* sums) {
   using C = Cell<T, W>;
   const bool lanes_alike = !pass.lane_entries[W - 1] && pass.active_lanes == bit(W) - 1;
   uint32_t row = extract(origin, pass.table_mask), rows_seen = 0;
@@ -40,8 +40,8 @@ ADJOINT_LOOP void diagonal_pass(const Pass& pass, const std::complex<T>* table, 
 constexpr size_t kDenseUnroll = 4;
 
 template <class T, int W>
-ADJOINT_LOOP void apply_dense(const Pass& pass, const std::complex<T>* m, uint32_t shift, Cell<T, W>* tile,
-                 Cell<T, W>* __restrict group) {
+ADJOINT_LOOP void apply_dense(const Pass& pass, const std::complex<T>* m, uint32_t shift,
+                              Cell<T, W>* tile, Cell<T, W>* __restrict group) {
   using C = Cell<T, W>;
   const size_t side = pass.members.size();
   const uint32_t* members = pass.members.data();
@@ -79,7 +79,8 @@ ADJOINT_LOOP void sum_dense(const Pass& pass, uint32_t shift, const Cell<T, W>* 
           columns[k].add_conjugate_product(p, state_before[at ^ members[j + k]]);
         }
       }
-      for (size_t k = 0; k < kDenseUnroll; ++k) sums[i * side + j + k] += (columns[k] * active).sum();
+      for (size_t k = 0; k < kDenseUnroll; ++k)
+        sums[i * side + j + k] += (columns[k] * active).sum();
     }
   }
 }
