@@ -142,7 +142,7 @@ def first_crossing(
     found = jnp.any(hit)
     high = jnp.where(found, jnp.min(highs), points.s[-1, 0])
     low = jnp.min(jnp.where(hit, lows, high))
-    before, after = _bisect(lambda s: jnp.any(crossed(s, along(s))), low, high)
+    before, after, due = _bisect(lambda s: crossed(s, along(s)), low, high, hit & (highs <= high))
 
     arrived = first(signs != 0, signs)
     lost = jnp.any((arrived * watch.leaving < 0) & (watch.leaving * allowed <= 0))
@@ -151,27 +151,28 @@ def first_crossing(
         side=jnp.sign(values - watch.offset),
         offset=jnp.where(jnp.abs(values) > 4 * jnp.abs(watch.offset), 0, watch.offset),
         leaving=jnp.where(arrived == 0, watch.leaving, 0),
-        pending=crossed(after, values),
+        # Compiled twice, a condition may round to either side of zero. What was found stands.
+        pending=due | crossed(after, values),
     )
     return Crossing(found, before, after, moved, lost & active)
 
 
 def _bisect(
-    crossed: Callable[[jax.Array], jax.Array], low: jax.Array, high: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    crossed: Callable[[jax.Array], jax.Array], low: jax.Array, high: jax.Array, at_high: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The times either side of the first crossing, and the conditions crossed at the later."""
+
     def middle(carry: Any) -> jax.Array:
         return carry[0] + (carry[1] - carry[0]) / 2
 
     def wide(carry: Any) -> jax.Array:
-        return (middle(carry) > carry[0]) & (middle(carry) < carry[1]) & (carry[2] < _BISECTIONS)
+        return (middle(carry) > carry[0]) & (middle(carry) < carry[1]) & (carry[3] < _BISECTIONS)
 
     def halve(carry: Any, active: jax.Array) -> Any:
         s = middle(carry)
-        beyond = crossed(s)
-        low, high = (
-            jnp.where(active & ~beyond, s, carry[0]),
-            jnp.where(active & beyond, s, carry[1]),
-        )
-        return low, high, carry[2] + 1
+        flags = crossed(s)
+        beyond = jnp.any(flags)
+        high, at_high = select(active & beyond, (s, flags), carry[1:3])
+        return jnp.where(active & ~beyond, s, carry[0]), high, at_high, carry[3] + 1
 
-    return loop(wide, halve, (low, high, jnp.int32(0)))[:2]
+    return loop(wide, halve, (low, high, at_high, jnp.int32(0)))[:3]
