@@ -86,6 +86,12 @@ def bits_of(mask: int) -> list[int]:
     return bits
 
 
+def submasks(mask: int) -> list[int]:
+    """Every mask within `mask`, in ascending order."""
+    bits = bits_of(mask)
+    return [mask_of(bits[i] for i in bits_of(n)) for n in range(2 ** len(bits))]
+
+
 def packed(index: Any, bits: Sequence[int]) -> Any:
     """The given bits of `index` side by side, the first of them highest."""
     return sum(((index >> bit & 1) << place for place, bit in enumerate(bits[::-1])), 0 * index)

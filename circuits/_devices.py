@@ -1,7 +1,6 @@
 """The devices of a mesh, as the highest bits of a state's index."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from .._devices import check_mesh
 from .._trees import PyTree
+from ._blocks import bits_of, packed, submasks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,10 +69,12 @@ class Devices:
 
     def all_to_all(self, rows: jax.Array, mask: int) -> jax.Array:
         """Swap the index of the rows with the bits of `mask` in the index of the device."""
-        groups: dict[int, list[int]] = defaultdict(list)
-        for device in range(self.count):
-            groups[device & ~mask].append(device)
-        return jax.lax.all_to_all(rows, self.axes, 0, 0, axis_index_groups=list(groups.values()))
+        if mask == self.count - 1:
+            return jax.lax.all_to_all(rows, self.axes, 0, 0)
+        # Row by row, since JAX 0.10 cannot batch an all-to-all within groups of devices.
+        own = packed(self.index(), bits_of(mask)[::-1])
+        received = [self.trade(rows[own ^ n], flip) for n, flip in enumerate(submasks(mask))]
+        return jnp.stack(received)[own ^ jnp.arange(len(rows), dtype=own.dtype)]
 
     def fold(self, steps: Sequence[Callable[[PyTree], PyTree]], carry: PyTree) -> PyTree:
         """The steps in turn. Outside a loop XLA would run them side by side, each on a shard."""

@@ -12,7 +12,7 @@ from ._shard_plan import Layout
 
 
 class Exchange(Segment):
-    """Trading `k` wires is one all-to-all, in which a device sends all but `2^-k` of its shard."""
+    """Trading `k` wires is an all-to-all, in which a device sends all but `2^-k` of its shard."""
 
     before: Layout = eqx.field(static=True)
     after: Layout = eqx.field(static=True)

@@ -49,7 +49,9 @@ def execute(
     inputs = gates, measurements, initial_state, key
     axes = varying_axes(inputs)
     inputs = vary(inputs, axes)
-    state_like = jax.eval_shape(lambda: vary(jnp.zeros(2**local_qubits, dtype), axes))
+    state_like = jax.ShapeDtypeStruct((2**local_qubits,), dtype)
+    if axes:
+        state_like = jax.eval_shape(lambda: vary(jnp.zeros(2**local_qubits, dtype), axes))
     wires = tuple(range(qubits))
     if devices is None or devices.count == 1:
         results, run_faults = run_program(Register(wires, backend), state_like, *inputs)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._blocks import bits_of, mask_of, packed
+from ._blocks import mask_of, packed, submasks
 from ._devices import Devices
 from ._indexing import leading, reorder
 from ._pauli_action import apply_words, quadratic_form, word_overlaps
@@ -79,7 +79,7 @@ class ShardedRegister(Register):
         self, shared: Sequence[int], block: Callable[[Any, Any], jax.Array], like: jax.Array
     ) -> jax.Array:
         """The sum over columns of `block(row, column)`, which are settings of the `shared` bits."""
-        flips = [mask_of(shared[i] for i in bits_of(n)) for n in range(2 ** len(shared))]
+        flips = submasks(mask_of(shared))
 
         def part(receiver: jax.Array) -> jax.Array:
             return block(packed(receiver, shared), packed(self.devices.index(), shared))
