@@ -252,7 +252,8 @@ class Overlap(Measurement):
         return register.inner(jnp.asarray(self.target, state.dtype), state)
 
 
-def _pauli_sum_of(measurement: Measurement) -> PauliSum | None:
+def pauli_sum_of(measurement: Measurement) -> PauliSum | None:
+    """The sum whose expectation it is, if that has any words."""
     observable = measurement.observable if isinstance(measurement, Expval) else None
     return observable if isinstance(observable, PauliSum) and len(observable) else None
 
@@ -261,7 +262,7 @@ def exact_results(
     register: Register, state: jax.Array, measurements: Sequence[Measurement]
 ) -> list[jax.Array]:
     """All expectations of Pauli sums share one pass over the state, and so one costate."""
-    sums = [_pauli_sum_of(measurement) for measurement in measurements]
+    sums = [pauli_sum_of(measurement) for measurement in measurements]
     words, places = distinct(word for one in sums if one is not None for word in one._words)
     of_words = register.expect_words(words, state) if words else jnp.zeros(0)
     results, start = [], 0

@@ -23,9 +23,8 @@ from ._exchange import Exchange
 from ._gate import Gate, Operation
 from ._gate_run import GateRun
 from ._gate_table import GATES
-from ._measurements import Expval, Measurement, drawn_results, exact_results
+from ._measurements import Measurement, drawn_results, exact_results, pauli_sum_of
 from ._memory import available_bytes
-from ._pauli_sum import PauliSum
 from ._register import Register
 from ._shard_plan import shard_blocks, usual_layout
 from ._sharded_register import ShardedRegister
@@ -79,7 +78,8 @@ def run_program(
     drawn = [one for one in measurements if one.shots is not None]
     before = Chain((*segments, observer(_Draw, drawn_results, (drawn, key))))
     program: Segment
-    if (lone := _lone_pauli_sum(exact)) is None or isinstance(register, ShardedRegister):
+    lone = pauli_sum_of(exact[0]) if len(exact) == 1 else None
+    if lone is None or isinstance(register, ShardedRegister):
         program = Chain((before, observer(Observe, exact_results, exact)))
     else:
         program = Energy(before, lone._weights(dtype), lone._words, register)
@@ -95,11 +95,6 @@ def with_payloads(gates: Gate, name: str) -> list[tuple[Operation, Any]]:
     carriers = [op for op in gates._operations if op.has_payload] if gates._payloads else []
     pairs = zip(carriers, gates._payloads, strict=True)
     return [(op, payload) for op, payload in pairs if op.type is GATES[name]]
-
-
-def _lone_pauli_sum(exact: Sequence[Measurement]) -> PauliSum | None:
-    observable = exact[0].observable if len(exact) == 1 and isinstance(exact[0], Expval) else None
-    return observable if isinstance(observable, PauliSum) and len(observable) else None
 
 
 def _prepared(register: Register, gates: Gate, dtype: Any) -> jax.Array | None:
