@@ -1,10 +1,38 @@
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from tests.engine.contract import check_contract
+from adjoint import circuits as qc
+from adjoint._steps import Step
+from adjoint.circuits._backend import choose_backend
+from adjoint.circuits._energy import Energy
+from adjoint.circuits._register import Register
+from tests.engine.contract import Case, check_contract
 
+from . import reference as ref
 from .cases import CASES
+from .random_inputs import random_state
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_segment_keeps_the_contract(case):
     check_contract(case())
+
+
+def test_energy_keeps_the_contract():
+    paulis = qc.PauliSum([1.0, 1.0], ["X0 Y1", "Z1"])
+    matrices = np.stack([ref.pauli("XY"), ref.pauli("IZ")])
+    register = Register((0, 1), choose_backend("native"))
+
+    def turn(y, angle):
+        return y * jnp.exp(1j * angle * jnp.arange(4))
+
+    def reference(p, y):
+        y = turn(y, p[0])
+        return y, jnp.einsum("k,i,kij,j->", p[1], y.conj(), matrices, y).real
+
+    def build(p):
+        return Energy(Step(turn, p[0]), p[1], paulis._words, register)
+
+    start = jnp.asarray(random_state(np.random.default_rng(0), 2))
+    check_contract(Case(build, reference, (jnp.array(0.7), jnp.array([0.5, -1.2])), start))
