@@ -13,7 +13,7 @@ from adjoint._tracing.vmap_apart import vmap_apart
 from adjoint._trees import PyTree
 
 from ._base.arrays import Numbers, as_array, mixed_dtypes, to_leaf
-from ._base.checks import Wires, any_traced
+from ._base.checks import Fault, Wires, any_traced
 from ._dispatch.backend import BackendName, choose_backend
 from ._gates.circuit import Circuit
 from ._gates.gate import Gate
@@ -25,13 +25,15 @@ from ._measure.measurements import (
     Measurement,
     Overlap,
     Probs,
+    Result,
     Sample,
     State,
     Var,
 )
 from ._measure.observable import Observable
 from ._run.execute import check_known_inputs, execute
-from ._run.interpret import can_interpret, interpret
+from ._run.gate_run import PaddedBlocks
+from ._run.padding import pad_call
 from ._run.steps import Steps
 
 ShotCounts = int | Sequence[int]
@@ -120,29 +122,27 @@ def _measure(
             )
     if initial_state is not None:
         initial_state = to_leaf(as_array(initial_state))
-    chosen, results = choose_backend(backend), None
+    qubits, chosen, is_compiling = circuit.num_wires, choose_backend(backend), not is_eager()
+    flat, initial_state = _viewed_anew((flat, initial_state))
+
+    def run(
+        gates: Gate | Steps, wanted: list[Measurement], blocks: PaddedBlocks | None = None
+    ) -> tuple[list[Result], list[Fault]]:
+        checked = tuple(is_compiling and not any_traced(one) for one in wanted)
+        inputs = _viewed_anew(gates), wanted, initial_state, key
+        results, faults = execute(qubits, *inputs, chosen, mesh, gradient, checked, blocks)
+        if is_compiling or any_traced(faults):
+            check_known_inputs(flat, initial_state)
+        return results, faults
+
     with mixed_dtypes():
-        flat, initial_state = _viewed_anew((flat, initial_state))
-        if mesh is None and steps is None and can_interpret(circuit._gates, chosen):
-            results = interpret(circuit, flat, initial_state, key, chosen, gradient)
-        faults = []
-        if results is None:
-            program = _viewed_anew(circuit._gates if steps is None else steps)
-            is_compiling = not is_eager()
-            checked = tuple(is_compiling and not any_traced(one) for one in flat)
-            results, faults = execute(
-                circuit.num_wires,
-                program,
-                flat,
-                initial_state,
-                key,
-                chosen,
-                mesh,
-                gradient,
-                checked,
-            )
-            if is_compiling or any_traced(faults):
-                check_known_inputs(flat, initial_state)
+        may_pad = mesh is None and steps is None and not is_compiling
+        if may_pad and (call := pad_call(qubits, circuit._gates, flat, initial_state, key, chosen)):
+            results, faults = run(call.gates, call.measurements, call.blocks)
+            # Only the call as it was written can name the gate or the word that is at fault.
+            if not any(fault.is_known_to_fail for fault in faults):
+                return jax.tree.unflatten(structure, call.unpad(results))
+        results, faults = run(circuit._gates if steps is None else steps, flat)
     for fault in faults:
         fault.raise_if_known()
     return jax.tree.unflatten(structure, results)

@@ -1,7 +1,8 @@
 """Moves numbers from some arrays to others, in NumPy, with JAX's derivatives and `vmap`.
 
 Outside `jit`, any operation of JAX's compiles for each new shape. This one compiles nothing, so it
-can pad a caller's arrays to shapes that have been compiled for already.
+can pad a caller's arrays to shapes that have been compiled for already. Results go back to
+the device that the inputs came from.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from .._trees import PyTree
+from .placement import committed_devices
 
 ArrayType = tuple[tuple[int, ...], np.dtype]
 
@@ -78,14 +80,17 @@ class _Moves:
 
 
 def _in_numpy(*arrays: ArrayLike, moves: _Moves) -> list[jax.Array]:
-    moved, size = moves.joined(np, arrays)[:, moves.sources], _bounds(moves.outputs)[-1]
+    if len(devices := committed_devices(arrays)) > 1:
+        return _in_xla(*arrays, moves=moves)
+    moved = moves.joined(np, jax.device_get(arrays))[:, moves.sources]
+    size = _bounds(moves.outputs)[-1]
     places = moves.places + size * np.arange(len(moved))[:, None]
     sums = np.bincount(places.ravel(), moved.ravel(), len(moved) * size)
-    return jax.device_put(moves.split(sums.reshape(len(moved), size)))
+    return jax.device_put(moves.split(sums.reshape(len(moved), size)), *devices)
 
 
-def _in_xla(*arrays: jax.Array, moves: _Moves) -> list[jax.Array]:
-    """For a pullback that was made outside `jit`, and is then used inside it."""
+def _in_xla(*arrays: ArrayLike, moves: _Moves) -> list[jax.Array]:
+    """For arrays that are spread over devices, and for a pullback that is used inside `jit`."""
     moved = moves.joined(jnp, arrays)[:, moves.sources]
     sums = jnp.zeros((len(moved), _bounds(moves.outputs)[-1]), moved.dtype)
     return moves.split(sums.at[:, moves.places].add(moved))

@@ -1,7 +1,7 @@
 """Users' numbers as arrays: known or traced, and of a fixed precision or not."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from adjoint._tracing.regroup import is_eager, regroup
+from adjoint._trees import PyTree
 
 from .indexing import gather
 
@@ -157,3 +158,11 @@ def padded(vector: np.ndarray, size: int) -> np.ndarray:
 def count_samples(*operands: "jax.Array | jax.core.ShapedArray") -> int:
     """Operands have a row for each sample, or one row that serves them all."""
     return max({operand.shape[0] for operand in operands} - {1}, default=1)
+
+
+def over_samples(fn: Callable[..., PyTree], *operands: jax.Array) -> PyTree:
+    """`fn` for each sample. An operand with one row serves them all."""
+    if all(len(operand) == 1 for operand in operands):
+        return jax.tree.map(lambda x: x.reshape(1, *x.shape), fn(*(x[0] for x in operands)))
+    axes = [None if len(operand) == 1 else 0 for operand in operands]
+    return jax.vmap(fn, axes)(*(x[0] if len(x) == 1 else x for x in operands))

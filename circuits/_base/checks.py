@@ -145,6 +145,10 @@ class Fault(eqx.Module):
     def passed(self) -> jax.Array:
         return jnp.all(self.errors <= self.limit)
 
+    @property
+    def is_known_to_fail(self) -> bool:
+        return not is_traced(self.errors) and not (np.asarray(self.errors) <= self.limit).all()
+
     def raise_if_known(self) -> None:
         if is_traced(self.errors):
             return

@@ -1,10 +1,10 @@
-"""What a back end must do, and the one table from platform to back end."""
+"""The one table from platform to back end."""
 
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -12,65 +12,13 @@ from jax.typing import DTypeLike
 
 from .._base.ffi import KernelUnavailable
 from .._base.memory import check_fits
-from .._base.pauli_words import Word
-from .._plan.blocks import BlockList
+from .._kernel.interface import Kernel
 from .._xla import tuning
 from .._xla.backend import XlaKernel
 from ..native import backend as native
 from .self_check import checked_cuda_kernel
 
 BackendName = Literal["auto", "native", "xla"]
-
-
-class Kernel(Protocol):
-    """A back end's four operations. It is hashable, and is called while a program is lowered.
-
-    Arrays have a row for each sample. A single row serves all samples, except that the gates'
-    states and costates always have one each. Words are over the bits of a state's index.
-    """
-
-    @property
-    def name(self) -> str:
-        """The hardware that it was built for."""
-
-    @property
-    def in_place(self) -> bool:
-        """Whether gates overwrite a state, with no second copy."""
-
-    def forward(
-        self, blocks: BlockList, entries: jax.Array, state: jax.Array | None = None
-    ) -> jax.Array:
-        """The states after the blocks. `None` stands for |0...0>."""
-
-    def backward(
-        self,
-        blocks: BlockList,
-        from_zero: bool,
-        trained: bytes,
-        to_start: bool,
-        entries: jax.Array,
-        state: jax.Array,
-        costates: jax.Array,
-    ) -> Sequence[jax.Array]:
-        """The state and costates before the blocks, and the entries' cotangent for each costate.
-
-        A sample's costates lie end to end in one row: XLA copies a buffer whose rank changes.
-        `from_zero` says that `forward` started from |0...0>, and `trained` has a 1 for each input
-        being differentiated. Unless asked `to_start`, the first two results may hold anything.
-        """
-
-    def apply_words(
-        self, words: Sequence[Word], conjugate: bool, weights: jax.Array, state: jax.Array
-    ) -> Sequence[jax.Array]:
-        """`C(sum of weight * word(state))`, where `C` is conjugation if asked for.
-
-        Then a column of energies, which is read only with `conjugate`: `Re sum(image * state)`.
-        """
-
-    def overlap_words(
-        self, words: Sequence[Word], conjugate: bool, left: jax.Array, right: jax.Array
-    ) -> jax.Array:
-        """`Re <left | C word(right)>`, with a column for each word."""
 
 
 class Native(NamedTuple):
@@ -128,11 +76,15 @@ class Backend:
         check_fits(qubits, dtype, samples * states, purpose, self.mesh)
 
 
-def _default_platform() -> str:
+def platform_of(device: jax.Device) -> str:
     """JAX calls every maker's GPU "gpu", but lowers for "cuda" or "rocm"."""
-    if (platform := jax.default_backend()) != "gpu":
-        return platform
-    return "cuda" if "cuda" in jax.devices()[0].client.platform_version.lower() else "rocm"
+    if device.platform != "gpu":
+        return device.platform
+    return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+
+
+def _default_platform() -> str:
+    return platform_of(jax.devices()[0])
 
 
 @functools.cache

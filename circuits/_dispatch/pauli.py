@@ -23,27 +23,19 @@ from adjoint._trees import PyTree
 
 from .._base.arrays import Array, count_samples
 from .._base.pauli_words import Word
-from ..native._encoding import room_for_words
-from .backend import Backend, Kernel
-from .primitive import (
-    NOT_ENCODED,
-    Axes,
-    Rule,
-    define_primitive,
-    encoded_kernel,
-    fold_batch,
-    like,
-    one_row,
-)
+from .._kernel.interface import Kernel, PaddedPlan
+from .backend import Backend
+from .plans import NO_PLAN, PackedPlans, PlanIndex
+from .primitive import Axes, Rule, define_primitive, fold_batch, like, one_row
 
-Words = Sequence[Word] | Array
-"""Over the bits of an index. An array is words encoded for the CPU's kernel, and padded."""
+Words = Sequence[Word] | PackedPlans
+"""Over the bits of an index."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
     backend: Backend
-    words: tuple[Word, ...] | None = dataclasses.field(repr=False)
+    words: tuple[Word, ...] | PlanIndex = dataclasses.field(repr=False)
     conjugate: bool = False
     transposed: bool = False
 
@@ -52,13 +44,21 @@ class _Call:
             self.backend, self.words, self.conjugate ^ conjugate, self.transposed ^ transposed
         )
 
-    @property
-    def form(self) -> dict[str, bool]:
-        return {"conjugate": self.conjugate, "transposed": self.transposed}
+    def untransposed(
+        self, kernel: Kernel, plans: jax.Array, state: jax.Array
+    ) -> tuple[Sequence[Word] | PaddedPlan, bool, jax.Array]:
+        """The words, whether to conjugate, and the state, for a kernel. It has no transposes.
+
+        Y is antisymmetric, so known words are transposed by `signed`. A plan does not show its
+        words, but they are Hermitian: `transpose(word)(state) = conj(word(conj(state)))`.
+        """
+        if not isinstance(self.words, PlanIndex):
+            return self.words, self.conjugate, state
+        given = state.conj() if self.transposed else state
+        return self.words.read(kernel, plans), self.conjugate ^ self.transposed, given
 
     def signed(self, rows: jax.Array) -> jax.Array:
-        """Y is antisymmetric."""
-        if not (self.transposed and self.words):
+        if isinstance(self.words, PlanIndex) or not (self.transposed and self.words):
             return rows
         return rows * np.array([[(-1) ** word.y_count for word in self.words]], rows.dtype)
 
@@ -70,9 +70,9 @@ def _apply_shape(
 
 
 def _overlap_shape(
-    encoded: ShapedArray, left: ShapedArray, right: ShapedArray, *, call: _Call
+    _: ShapedArray, left: ShapedArray, right: ShapedArray, *, call: _Call
 ) -> ShapedArray:
-    count = room_for_words(encoded) if call.words is None else len(call.words)
+    count = call.words.room if isinstance(call.words, PlanIndex) else len(call.words)
     return like((count_samples(left, right), count), jnp.finfo(left.dtype).dtype, left, right)
 
 
@@ -82,11 +82,10 @@ def _energy_shapes(*operands: ShapedArray, call: _Call) -> list[ShapedArray]:
 
 
 def _energy(
-    kernel: Kernel, encoded: jax.Array, weights: jax.Array, state: jax.Array, *, call: _Call
+    kernel: Kernel, plans: jax.Array, weights: jax.Array, state: jax.Array, *, call: _Call
 ) -> Sequence[jax.Array]:
-    if call.words is None:
-        return encoded_kernel(kernel).apply_encoded(encoded, weights, state, **call.form)
-    return kernel.apply_words(call.words, call.conjugate, call.signed(weights), state)
+    words, conjugate, state = call.untransposed(kernel, plans, state)
+    return kernel.apply_words(words, conjugate, call.signed(weights), state)
 
 
 def _apply(kernel: Kernel, *operands: jax.Array, call: _Call) -> jax.Array:
@@ -94,19 +93,18 @@ def _apply(kernel: Kernel, *operands: jax.Array, call: _Call) -> jax.Array:
 
 
 def _overlap(
-    kernel: Kernel, encoded: jax.Array, left: jax.Array, right: jax.Array, *, call: _Call
+    kernel: Kernel, plans: jax.Array, left: jax.Array, right: jax.Array, *, call: _Call
 ) -> jax.Array:
-    if call.words is None:
-        return encoded_kernel(kernel).overlap_encoded(encoded, left, right, **call.form)
-    return call.signed(kernel.overlap_words(call.words, call.conjugate, left, right))
+    words, conjugate, right = call.untransposed(kernel, plans, right)
+    return call.signed(kernel.overlap_words(words, conjugate, left, right))
 
 
 def _define(name: str, shapes: Rule, lower: Rule, multiple_results: bool = False) -> Primitive:
     def batch(
-        encoded: jax.Array, operands: Sequence[jax.Array], axes: Axes, *, call: _Call
+        plans: jax.Array, operands: Sequence[jax.Array], axes: Axes, *, call: _Call
     ) -> PyTree:
         size, samples, folded = fold_batch(operands, axes, shared=2)
-        results = primitive.bind(encoded, *folded, call=call)
+        results = primitive.bind(plans, *folded, call=call)
         unfolded = jax.tree.map(lambda rows: rows.reshape(size, samples, rows.shape[1]), results)
         return unfolded, jax.tree.map(lambda _: 0, results)
 
@@ -126,28 +124,28 @@ def _energy_jvp(primals: Sequence[jax.Array], tangents: PyTree, *, call: _Call) 
     return [image, energy], [image_dot, jnp.sum(products.real, axis=1, keepdims=True)]
 
 
-def _weights_bar(encoded: Array, bar: jax.Array, state: jax.Array, call: _Call) -> jax.Array:
-    return _overlap_p.bind(encoded, bar, state, call=call.toggled(True, False))
+def _weights_bar(plans: Array, bar: jax.Array, state: jax.Array, call: _Call) -> jax.Array:
+    return _overlap_p.bind(plans, bar, state, call=call.toggled(True, False))
 
 
-def _state_bar(encoded: Array, bar: jax.Array, weights: jax.Array, call: _Call) -> jax.Array:
-    return _apply_p.bind(encoded, weights, bar, call=call.toggled(False, not call.conjugate))
+def _state_bar(plans: Array, bar: jax.Array, weights: jax.Array, call: _Call) -> jax.Array:
+    return _apply_p.bind(plans, weights, bar, call=call.toggled(False, not call.conjugate))
 
 
-def _left_bar(encoded: Array, bar: jax.Array, right: jax.Array, call: _Call) -> jax.Array:
-    return _apply_p.bind(encoded, bar, right, call=call.toggled(True, False))
+def _left_bar(plans: Array, bar: jax.Array, right: jax.Array, call: _Call) -> jax.Array:
+    return _apply_p.bind(plans, bar, right, call=call.toggled(True, False))
 
 
-def _right_bar(encoded: Array, bar: jax.Array, left: jax.Array, call: _Call) -> jax.Array:
-    return _apply_p.bind(encoded, bar, left, call=call.toggled(True, call.conjugate))
+def _right_bar(plans: Array, bar: jax.Array, left: jax.Array, call: _Call) -> jax.Array:
+    return _apply_p.bind(plans, bar, left, call=call.toggled(True, call.conjugate))
 
 
 def _define_bilinear(primitive: Primitive, *transposes: Callable[..., jax.Array]) -> None:
-    def transpose(bar: jax.Array, encoded: Array, *operands: PyTree, call: _Call) -> PyTree:
+    def transpose(bar: jax.Array, plans: Array, *operands: PyTree, call: _Call) -> PyTree:
         linear = 0 if ad.is_undefined_primal(operands[0]) else 1
         bars: list[jax.Array | None] = [None, None]
         if not isinstance(bar, ad.Zero):
-            found = transposes[linear](encoded, bar, operands[1 - linear], call)
+            found = transposes[linear](plans, bar, operands[1 - linear], call)
             shared = operands[linear].aval.shape[0] != len(found)
             bars[linear] = found.sum(axis=0, keepdims=True) if shared else found
         return [None, *bars]
@@ -155,8 +153,8 @@ def _define_bilinear(primitive: Primitive, *transposes: Callable[..., jax.Array]
     ad.defjvp(
         primitive,
         None,
-        lambda dot, encoded, _, second, call: primitive.bind(encoded, dot, second, call=call),
-        lambda dot, encoded, first, _, call: primitive.bind(encoded, first, dot, call=call),
+        lambda dot, plans, _, second, call: primitive.bind(plans, dot, second, call=call),
+        lambda dot, plans, first, _, call: primitive.bind(plans, first, dot, call=call),
     )
     ad.primitive_transposes[primitive] = transpose
 
@@ -173,8 +171,10 @@ def _bind(
     *vectors: jax.Array,
     conjugate: bool = False,
 ) -> PyTree:
-    known, encoded = (tuple(words), NOT_ENCODED) if isinstance(words, Sequence) else (None, words)
-    return primitive.bind(encoded, *map(one_row, vectors), call=_Call(backend, known, conjugate))
+    known, plans = (
+        (tuple(words), NO_PLAN) if isinstance(words, Sequence) else (words.index, words.data)
+    )
+    return primitive.bind(plans, *map(one_row, vectors), call=_Call(backend, known, conjugate))
 
 
 def apply_words(backend: Backend, words: Words, weights: jax.Array, state: jax.Array) -> jax.Array:

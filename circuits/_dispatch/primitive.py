@@ -19,16 +19,11 @@ from jax.typing import DTypeLike
 from adjoint._trees import PyTree
 
 from .._base.arrays import mixed_dtypes
-from ..native.backend import CpuKernel
-from .backend import NATIVE_KERNELS, Backend, Kernel
+from .backend import NATIVE_KERNELS, Backend
 
 Axes = Sequence[int | None]
 Rule = Callable[..., PyTree]
 """Takes the operands, and the one hashable parameter `call`, which has a `backend`."""
-
-NOT_ENCODED = np.zeros(0, np.int32)
-"""A primitive's first operand is its gates or words as the CPU kernel reads them. It is this if
-they are in `call` instead, for any back end to plan."""
 
 
 class _Call(Protocol):
@@ -39,7 +34,10 @@ class _Call(Protocol):
 def define_primitive(
     name: str, shapes: Rule, lower: Rule, batch: Rule, multiple_results: bool = False
 ) -> Primitive:
-    """`lower` takes a `Kernel` before the operands, and `batch` the axes of all but the first."""
+    """Its first operand is `NO_PLAN`, or the data of some `PackedPlans`.
+
+    `lower` takes a `Kernel` before the operands, and `batch` the axes of all but the first.
+    """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_abstract_eval(shapes)
@@ -69,10 +67,10 @@ def define_primitive(
         _: object, operands: Sequence[jax.Array], axes: Axes, *, call: object
     ) -> PyTree:
         # Only a `vmap` that returned a pullback can have made copies of it.
-        encoded = operands[0] if axes[0] is None else jnp.take(operands[0], 0, axes[0])
+        plans = operands[0] if axes[0] is None else jnp.take(operands[0], 0, axes[0])
         if any(axis is not None for axis in axes[1:]):
-            return batch(encoded, operands[1:], axes[1:], call=call)
-        results = primitive.bind(encoded, *operands[1:], call=call)
+            return batch(plans, operands[1:], axes[1:], call=call)
+        results = primitive.bind(plans, *operands[1:], call=call)
         return results, [None] * len(results) if multiple_results else None
 
     batching.fancy_primitive_batchers[primitive] = batch_if_mapped
@@ -88,15 +86,6 @@ def _needs_64_bits(array: object) -> bool:
     """For its numbers, or for its indices."""
     assert isinstance(array, ShapedArray)
     return array.dtype in (np.float64, np.complex128, np.int64) or max(array.shape) >= 2**31
-
-
-def encoded_kernel(kernel: Kernel) -> CpuKernel:
-    if not isinstance(kernel, CpuKernel):
-        raise ValueError(
-            "This circuit was run outside jax.jit, on the CPU's kernel, and its derivative cannot "
-            "move to another platform. Put the whole function under jax.jit."
-        )
-    return kernel
 
 
 def fold_batch(

@@ -12,6 +12,7 @@ from .._base.ffi import KernelUnavailable
 from .._base.pauli_words import Word
 from .._gates import constructors as gates
 from .._gates.circuit import Circuit
+from .._kernel.interface import GateSpec
 from .._plan.blocks import BlockList, blocks_of
 from .._xla import tuning
 from .._xla.backend import XlaKernel
@@ -106,13 +107,14 @@ def _expected() -> dict[str, np.ndarray]:
 def _exercise(kernel: CudaKernel | XlaKernel, dtype: type) -> dict[str, np.ndarray]:
     blocks, entries, tangent = _inputs()
     trained = b"\1" * (blocks.angle_count + blocks.matrix_count)
+    spec = GateSpec(blocks, np.dtype(dtype), True, trained)
     weights = np.linspace(0.5, 1, len(_WORDS), dtype=np.finfo(dtype).dtype)[None]
 
     def run(entries: jax.Array, weights: jax.Array) -> dict[str, jax.Array]:
-        state = kernel.forward(blocks, entries)
+        state = kernel.forward(spec, entries)
         costate, energy = kernel.apply_words(_WORDS, True, weights, state)
         overlaps = kernel.overlap_words(_WORDS[-3:], False, costate, state)
-        bars = kernel.backward(blocks, True, trained, False, entries, state, costate)[2]
+        bars = kernel.backward(spec, False, entries, state, costate)[2]
         return {
             "state": state,
             "Pauli sum": costate,

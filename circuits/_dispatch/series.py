@@ -1,5 +1,4 @@
-"""The series of a Pauli sum's exponential as a primitive. The CPU's kernel sums it whole, and
-other back ends, and all tangents, take it word by word from `_xla/series.py`."""
+"""The series of a Pauli sum's exponential, as a primitive. Its tangents are plain JAX."""
 
 import dataclasses
 import functools
@@ -13,11 +12,12 @@ from jax.interpreters import ad
 from adjoint._trees import PyTree
 
 from .._base.pauli_words import Word
-from .._xla.series import propagate, unpropagate
-from ..native.backend import CpuKernel
-from .backend import Backend, Kernel
+from .._kernel.interface import Kernel
+from .._kernel.series import WordSum, series_by_words
+from .backend import Backend
 from .pauli import apply_words
-from .primitive import NOT_ENCODED, Axes, define_primitive, fold_batch, like, one_row
+from .plans import NO_PLAN
+from .primitive import Axes, define_primitive, fold_batch, like
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,10 @@ class _Call:
     backend: Backend
     words: tuple[Word, ...] = dataclasses.field(repr=False)
     trained: bool
+
+    @property
+    def word_sum(self) -> WordSum:
+        return WordSum(self.words, functools.partial(apply_words, self.backend, self.words))
 
 
 def _shapes(_: ShapedArray, *operands: ShapedArray, call: _Call) -> list[ShapedArray]:
@@ -34,39 +38,20 @@ def _shapes(_: ShapedArray, *operands: ShapedArray, call: _Call) -> list[ShapedA
     return [*results, *[bars] * call.trained]
 
 
-def _in_jax(call: _Call, *operands: jax.Array) -> list[jax.Array]:
-    def apply(_: None, weights: jax.Array, state: jax.Array) -> jax.Array:
-        return apply_words(call.backend, call.words, weights, state)
-
-    def one(weights: jax.Array, schedule: jax.Array, *vectors: jax.Array) -> list[jax.Array]:
-        given = apply, None, weights.reshape(-1, len(call.words)), schedule.reshape(-1, 4)
-        if len(vectors) == 1:
-            return [propagate(*given, vectors[0])]
-        state, costate, _, bars = unpropagate(*given, vectors[0], vectors[1], (None, call.trained))
-        return [state, costate, bars.reshape(-1)] if call.trained else [state, costate]
-
-    if len(operands[2]) == 1:
-        return list(map(one_row, one(*(x[0] for x in operands))))
-    axes = [0 if len(x) == len(operands[2]) else None for x in operands]
-    pairs = zip(operands, axes, strict=True)
-    return jax.vmap(one, axes)(*(x[0] if axis is None else x for x, axis in pairs))
-
-
 def _lower(kernel: Kernel, _: jax.Array, *operands: jax.Array, call: _Call) -> Sequence[jax.Array]:
-    if isinstance(kernel, CpuKernel):
-        return kernel.series(call.words, call.trained, *operands)
-    return _in_jax(call, *operands)
+    return kernel.series(call.word_sum, call.trained, *operands)
 
 
-def _batch(encoded: jax.Array, operands: Sequence[jax.Array], axes: Axes, *, call: _Call) -> PyTree:
+def _batch(plans: jax.Array, operands: Sequence[jax.Array], axes: Axes, *, call: _Call) -> PyTree:
     size, samples, folded = fold_batch(operands, axes, shared=2)
-    results = _series_p.bind(encoded, *folded, call=call)
+    results = _series_p.bind(plans, *folded, call=call)
     return [x.reshape(size, samples, x.shape[1]) for x in results], [0] * len(results)
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: PyTree, *, call: _Call) -> PyTree:
     dots = list(map(ad.instantiate_zeros, tangents[1:]))
-    return jax.jvp(functools.partial(_in_jax, call), list(map(jnp.asarray, primals[1:])), dots)
+    series = functools.partial(series_by_words, call.word_sum, call.trained)
+    return jax.jvp(series, list(map(jnp.asarray, primals[1:])), dots)
 
 
 _series_p = define_primitive("adjoint_series", _shapes, _lower, _batch, multiple_results=True)
@@ -84,5 +69,5 @@ def pauli_series(
     """`propagate` of a state, or `unpropagate` of a state and a costate, with a row of `weights`
     for each slice. If `trained`, their cotangent comes last."""
     operands = (x.reshape(1, -1) for x in (weights, schedule, *vectors))
-    found = _series_p.bind(NOT_ENCODED, *operands, call=_Call(backend, words, trained))
+    found = _series_p.bind(NO_PLAN, *operands, call=_Call(backend, words, trained))
     return [x.reshape(own.shape) for x, own in zip(found, (*vectors, weights), strict=False)]

@@ -22,7 +22,7 @@ from .._base.checks import (
     tolerance,
 )
 from .._base.indexing import index_dtype
-from .._dispatch.sparse import csr_rows
+from .._kernel.sparse import csr_rows
 from .._state.register import Register
 from .observable import Eigenbasis, Observable, plain_array, probe_hermitian
 

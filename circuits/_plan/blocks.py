@@ -106,6 +106,9 @@ class BlockList(abc.ABC):
     matrix_count: int
     entry_count: int
 
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
     @abc.abstractmethod
     def entries(self, angles: jax.Array, matrices: jax.Array) -> jax.Array:
         """All matrix entries, in the dtype of `matrices`."""
@@ -224,6 +227,20 @@ class Blocks(BlockList):
                 np.ascontiguousarray(np.array(rows, dtype).reshape(-1, 3, 4).swapaxes(0, 1)),
             )
         return self._tables[dtype]
+
+    def padded_tables(self, matrices: np.ndarray, rows: int) -> tuple[np.ndarray, ...]:
+        """`tables` for all the entries, given `known_matrix_entries`, in `rows` rows of four.
+
+        For each part that turns, its place among the angles and its row. Then each row's scale,
+        and the table.
+        """
+        positions, scales, table = self.tables(matrices.dtype)
+        first, end = self._first_part // 4, self.entry_count // 4
+        places = np.arange(end - len(positions), end)
+        all_scales, whole = np.zeros(rows, scales.dtype), np.zeros((3, rows, 4), table.dtype)
+        all_scales[places] = scales
+        whole[0, :first], whole[:, first:end] = matrices.reshape(-1, 4), table
+        return positions, places, all_scales, whole
 
     def known_matrix_entries(self, matrices: Parameters, dtype: np.dtype) -> np.ndarray | None:
         """The entries before the parts', in NumPy, unless they are too far from unitary to use."""

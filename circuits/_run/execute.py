@@ -22,6 +22,7 @@ from .._gates.table import Takes
 from .._measure.measurements import Measurement, Overlap, Probs, Result, State
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
+from .gate_run import PaddedBlocks
 from .pulse import Pulse
 from .segments import run_program
 from .steps import Steps
@@ -40,17 +41,20 @@ def execute(
     mesh: Mesh | None,
     gradient: Gradient,
     checked: tuple[bool, ...],
+    padded: PaddedBlocks | None,
 ) -> tuple[list[Result], list[Fault]]:
     """Each measurement's result, and the checks on traced input. If one fails, results are NaN.
 
-    The caller answers for the measurements that are `checked`.
+    The caller answers for the measurements that are `checked`. With `padded`, the gates and the
+    measurements come from `pad_call`, which has checked their shapes.
     """
     gates = program.example if isinstance(program, Steps) else program
     devices = None if mesh is None else Devices.of(mesh, qubits)
     local_qubits = qubits - (devices.bits if devices else 0)
-    dtype = precision_of(gates, initial_state)
+    dtype = padded.table.dtype if padded else precision_of(gates, initial_state)
     backend = dataclasses.replace(backend, mesh=mesh)
-    check_call(qubits, gates, measurements, initial_state, dtype, backend)
+    if not padded:
+        check_call(qubits, gates, measurements, initial_state, dtype, backend)
 
     # Inside a user's `shard_map`, this has JAX sum the shared inputs' cotangents after the sweep.
     inputs = program, measurements, initial_state, key
@@ -62,7 +66,7 @@ def execute(
     wires = tuple(range(qubits))
     if devices is None or devices.count == 1:
         results, run_faults = run_program(
-            Register(wires, backend), state_like, *inputs, gradient=gradient
+            Register(wires, backend), state_like, *inputs, gradient=gradient, padded=padded
         )
     else:
         results, run_faults = _on_mesh(

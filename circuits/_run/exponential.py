@@ -14,11 +14,11 @@ from adjoint._trees import PyTree, fill_zeros
 from .._base.arrays import add_up
 from .._base.pauli_words import Word, anticommuting_groups
 from .._dispatch.series import pauli_series
+from .._kernel.series import make_schedule, propagate, unpropagate
 from .._measure.observable import Observable
 from .._measure.pauli_sum import PauliSum
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
-from .._xla.series import make_schedule, propagate, unpropagate
 
 _RADIANS_IN_A_STEP = 8
 

@@ -14,19 +14,23 @@ from .._plan.shards import shard_blocks, usual_device_bits
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .exchange import Exchange
-from .gate_run import GateRun
+from .gate_run import GateRun, PaddedBlocks
 from .steps import as_steps, stretches
 
 
 def gate_segments(
-    register: Register, gates: Gate, state_like: jax.ShapeDtypeStruct, from_zero: bool
+    register: Register,
+    gates: Gate,
+    state_like: jax.ShapeDtypeStruct,
+    from_zero: bool,
+    padded: PaddedBlocks | None = None,
 ) -> tuple[list[Segment], list[Fault]]:
-    """And the checks on their matrices and pulses."""
+    """And the checks on their matrices and pulses. `padded` replaces the gates' own blocks."""
     operations, segments, faults = gates._operations, list[Segment](), list[Fault]()
 
     def add_run(start: int, end: int) -> None:
         before, own = operations[:start], operations[start:end]
-        blocks = blocks_of(
+        blocks = padded or blocks_of(
             len(register.wires), operations if len(own) == len(operations) else own, start
         )
         angle, matrix = (

@@ -21,12 +21,13 @@ from .._base.memory import available_bytes
 from .._dispatch.pauli import Words
 from .._gates.gate import Gate
 from .._gates.table import Takes
-from .._measure.encoded import Terms
 from .._measure.measurements import Measurement, Result, drawn_results, exact_results, pauli_sum_of
+from .._measure.padded import Terms
 from .._measure.shots import check_key
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .energy import Energy
+from .gate_run import PaddedBlocks
 from .gate_segments import gate_segments
 from .pulse import Pulse
 from .steps import Steps, in_steps
@@ -59,6 +60,7 @@ def run_program(
     key: jax.Array | None,
     *,
     gradient: Gradient,
+    padded: PaddedBlocks | None = None,
 ) -> tuple[list[Result], list[Fault]]:
     """Each measurement's result, and the checks on the gates and on the pulses' solves."""
     dtype = state_like.dtype
@@ -66,11 +68,11 @@ def run_program(
     if isinstance(gates, Steps):
         start = register.prepare(jnp.ones(1, dtype), ()) if start is None else start
         return _run_steps(register, state_like, gates, measurements, start, key, gradient)
-    start = prepared_state(register, gates, dtype) if start is None else start
-    segments, faults = gate_segments(register, gates, state_like, from_zero=start is None)
+    start = _prepared_state(register, gates, dtype) if start is None else start
+    segments, faults = gate_segments(register, gates, state_like, start is None, padded)
     if isinstance(register, ShardedRegister) and start is None:
         start = register.prepare(jnp.ones(1, dtype), ())
-    results, reports = run_segments(
+    results, reports = _run_segments(
         register, state_like, segments, start, measurements, key, gradient
     )
     return results, _angle_faults(dtype, gates) + faults + _solve_faults(reports)
@@ -136,7 +138,7 @@ def _angle_faults(dtype: np.dtype, gates: Gate) -> list[Fault]:
     return angle_faults(dtype, jax.lax.stop_gradient(angles))
 
 
-def run_segments(
+def _run_segments(
     register: Register,
     state_like: jax.ShapeDtypeStruct,
     segments: Sequence[Segment],
@@ -168,7 +170,7 @@ def _lone_sum(exact: Sequence[Measurement], dtype: DTypeLike) -> tuple[jax.Array
     return None if (own := pauli_sum_of(one)) is None else (own._weights(dtype), own._words)
 
 
-def prepared_state(register: Register, gates: Gate, dtype: DTypeLike) -> jax.Array | None:
+def _prepared_state(register: Register, gates: Gate, dtype: DTypeLike) -> jax.Array | None:
     """`None` stands for |0...0>, which the back ends make for themselves."""
     if not (preparations := gates._taking(Takes.STATE)):
         return None

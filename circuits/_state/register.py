@@ -12,7 +12,8 @@ from .._base.indexing import HIGHEST, apply_matrix, index_dtype, leading, reorde
 from .._base.pauli_words import Word
 from .._dispatch.backend import Backend
 from .._dispatch.pauli import Words, apply_words, costate_and_energy, quadratic_form, word_overlaps
-from .._dispatch.sparse import Csr, apply_sparse, multiply_entries
+from .._dispatch.sparse import apply_sparse
+from .._kernel.sparse import Csr, multiply_entries
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from .._base.devices import Devices
 from .._base.indexing import leading, reorder
 from .._base.pauli_words import Word
 from .._dispatch.pauli import Words, apply_words, quadratic_form, word_overlaps
-from .._dispatch.sparse import Csr, csr_rows
+from .._kernel.sparse import Csr, csr_rows
 from .register import Register, draw_bits
 
 

@@ -2,57 +2,49 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
+from .._base.arrays import over_samples
 from .._base.indexing import HIGHEST, qubits_of
 from .._base.pauli_words import Word
-from .._plan.blocks import BlockList
-from . import gates, pauli
+from .._kernel.interface import GateSpec, Kernel, PaddedPlan
+from . import pauli
+from .gates import backward, forward
 from .stages import plan_runs
 from .tuning import Tuning
 
-_Result = TypeVar("_Result")
-
-
-def _over_samples(fn: Callable[..., _Result], *operands: jax.Array) -> _Result:
-    """`fn` for each sample. An operand with one row serves them all."""
-    if all(len(operand) == 1 for operand in operands):
-        return jax.tree.map(lambda result: result[None], fn(*(x[0] for x in operands)))
-    axes = [None if len(operand) == 1 else 0 for operand in operands]
-    return jax.vmap(fn, axes)(*(x[0] if len(x) == 1 else x for x in operands))
-
 
 @dataclasses.dataclass(frozen=True)
-class XlaKernel:
-    """A `Kernel`, as _dispatch/backend.py defines one."""
-
+class XlaKernel(Kernel):
     tuning: Tuning
 
     name = "xla"
     in_place = False
+    carries_tangents = True
 
     def forward(
-        self, blocks: BlockList, entries: jax.Array, state: jax.Array | None = None
+        self, gates: GateSpec | PaddedPlan, entries: jax.Array, state: jax.Array | None = None
     ) -> jax.Array:
+        assert isinstance(gates, GateSpec)
+        blocks = gates.blocks
         plan = plan_runs(blocks, state is None, self.tuning(blocks.qubits, len(entries)))
-        return gates.forward(plan, entries, state)
+        return forward(plan, entries, state)
 
     def backward(
         self,
-        blocks: BlockList,
-        from_zero: bool,
-        trained: bytes,
+        gates: GateSpec | PaddedPlan,
         to_start: bool,
         entries: jax.Array,
         state: jax.Array,
         costates: jax.Array,
     ) -> Sequence[jax.Array]:
+        assert isinstance(gates, GateSpec)
+        blocks, _, from_zero, trained, _ = gates
         plan = plan_runs(blocks, from_zero, self.tuning(blocks.qubits, len(state)))
-        undo = functools.partial(gates.backward, plan, trained, to_start, entries, state)
+        undo = functools.partial(backward, plan, trained, to_start, entries, state)
         if costates.shape == state.shape:
             state, costates, bars = undo(costates)
             return [state, costates, bars[:, None]]
@@ -61,17 +53,23 @@ class XlaKernel:
         return [state, undone.reshape(costates.shape), bars]
 
     def apply_words(
-        self, words: Sequence[Word], conjugate: bool, weights: jax.Array, state: jax.Array
+        self,
+        words: Sequence[Word] | PaddedPlan,
+        conjugate: bool,
+        weights: jax.Array,
+        state: jax.Array,
     ) -> Sequence[jax.Array]:
+        assert not isinstance(words, PaddedPlan)
         flips = self.tuning(qubits_of(state[0]), len(state)).flips_in_a_pass
-        image = _over_samples(functools.partial(pauli.apply, words, flips), weights, state)
+        image = over_samples(functools.partial(pauli.apply, words, flips), weights, state)
         image = image.conj() if conjugate else image
         energy = jnp.einsum("...i,...i", image, state, precision=HIGHEST)
         return [image, energy.real[:, None]]
 
     def overlap_words(
-        self, words: Sequence[Word], conjugate: bool, left: jax.Array, right: jax.Array
+        self, words: Sequence[Word] | PaddedPlan, conjugate: bool, left: jax.Array, right: jax.Array
     ) -> jax.Array:
+        assert not isinstance(words, PaddedPlan)
         flips = self.tuning(qubits_of(right[0]), len(right)).flips_in_a_pass
         overlap = functools.partial(pauli.overlap, words, flips, not conjugate)
-        return _over_samples(overlap, left, right)
+        return over_samples(overlap, left, right)

@@ -10,7 +10,7 @@ import numpy as np
 from .._base.arrays import count_samples, take
 from .._base.ffi import KernelUnavailable, load_handlers
 from .._base.pauli_words import Word
-from .._plan.blocks import BlockList
+from .._kernel.interface import GateSpec, Kernel, PaddedPlan
 from ._encoding import encode_backward, encode_forward, scratch_widths
 from ._geometry import Geometry
 from ._pauli import encode_overlaps, encode_sum
@@ -21,10 +21,8 @@ _REMEDY = "Reinstall adjoint with pip's --force-reinstall --no-cache-dir"
 
 
 @dataclasses.dataclass(frozen=True)
-class CudaKernel:
-    """A `Kernel`, as _dispatch/backend.py defines one.
-
-    The defaults suit every card from sm_80 on: two blocks share a multiprocessor where there is
+class CudaKernel(Kernel):
+    """The defaults suit every card from sm_80 on: two blocks share a multiprocessor where there is
     room, each with 32 KiB of the state and as much of a costate.
     """
 
@@ -52,8 +50,10 @@ class CudaKernel:
         return call(encoded.plan, *operands, launches=encoded.attribute(rows, self.most_blocks))
 
     def forward(
-        self, blocks: BlockList, entries: jax.Array, state: jax.Array | None = None
+        self, gates: GateSpec | PaddedPlan, entries: jax.Array, state: jax.Array | None = None
     ) -> jax.Array:
+        assert isinstance(gates, GateSpec)
+        blocks = gates.blocks
         encoded = encode_forward(blocks, self.geometry(entries.dtype), state is None)
         operands, aliases = ([entries], {}) if state is None else ([entries, state], {2: 0})
         samples = len(operands[-1])
@@ -63,14 +63,14 @@ class CudaKernel:
 
     def backward(
         self,
-        blocks: BlockList,
-        from_zero: bool,
-        trained: bytes,
+        gates: GateSpec | PaddedPlan,
         to_start: bool,
         entries: jax.Array,
         state: jax.Array,
         costates: jax.Array,
     ) -> Sequence[jax.Array]:
+        assert isinstance(gates, GateSpec)
+        blocks, _, from_zero, trained, _ = gates
         encoded = encode_backward(blocks, self.geometry(state.dtype), from_zero, trained, to_start)
         count, real = costates.shape[1] // state.shape[1], np.finfo(state.dtype).dtype
         rows, (coefficients, totals) = len(state) * count, scratch_widths(encoded)
@@ -82,8 +82,13 @@ class CudaKernel:
         return self._call("backward", encoded, rows, operands, results, {2: 0, 3: 1})[:3]
 
     def apply_words(
-        self, words: Sequence[Word], conjugate: bool, weights: jax.Array, state: jax.Array
+        self,
+        words: Sequence[Word] | PaddedPlan,
+        conjugate: bool,
+        weights: jax.Array,
+        state: jax.Array,
     ) -> Sequence[jax.Array]:
+        assert not isinstance(words, PaddedPlan)
         encoded = encode_sum(words, _qubits(state), self.geometry(state.dtype), conjugate)
         samples = count_samples(weights, state)
         results = (
@@ -94,8 +99,9 @@ class CudaKernel:
         return self._call("apply", encoded, samples, (weights, state), results)[:2]
 
     def overlap_words(
-        self, words: Sequence[Word], conjugate: bool, left: jax.Array, right: jax.Array
+        self, words: Sequence[Word] | PaddedPlan, conjugate: bool, left: jax.Array, right: jax.Array
     ) -> jax.Array:
+        assert not isinstance(words, PaddedPlan)
         encoded, order = encode_overlaps(words, _qubits(left), self.geometry(left.dtype), conjugate)
         samples, real = count_samples(left, right), np.finfo(left.dtype).dtype
         results = (

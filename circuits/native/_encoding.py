@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._base.checks import Shaped
 from .._base.pauli_words import Word
 from .._gates.parts import Form, Kind
 from .._plan.blocks import BlockList
@@ -34,10 +33,6 @@ def encode(blocks: BlockList, stages: Sequence[TiledStage], trained: bytes = b""
 
 def encode_words(words: Sequence[Word]) -> np.ndarray:
     return as_operand(np.fromiter(itertools.chain.from_iterable(words), np.int64, 2 * len(words)))
-
-
-def room_for_words(encoded: Shaped) -> int:
-    return encoded.shape[0] // 4
 
 
 def as_operand(integers: Sequence[int] | np.ndarray) -> np.ndarray:

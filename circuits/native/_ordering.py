@@ -12,11 +12,11 @@ _LOOK_AHEAD = 64  # keeps the merging linear
 
 
 def order_passes(
-    passes: Sequence[Pass], table_bits: int, group_rotations: bool, hurried: bool = False
+    passes: Sequence[Pass], table_bits: int, group_rotations: bool, quick: bool = False
 ) -> list[Pass]:
     """A chain such as RY, RZ is one dearer pass, or a share of two. This tries both ways."""
     options = [passes]
-    if group_rotations and not hurried and any(map(_splits, passes)):
+    if group_rotations and not quick and any(map(_splits, passes)):
         options.append([piece for one in passes for piece in _pieces(one)])
     ordered = [_Scheduler(option, table_bits, group_rotations).run() for option in options]
     return min(ordered, key=lambda option: sum(one.cost for one in option))

@@ -21,7 +21,7 @@ _RUN_BYTES = 512
 _ONE_TILE_QUBITS = 13
 # From here on a pass over the state takes long enough to pay for more planning.
 _LARGE_FROM_QUBITS = 16
-_HURRIED_QUBITS = 3
+_MORE_QUBITS_IF_QUICK = 3
 # Gathering and scattering a stage takes about as long as this many gates.
 _GATHER_WORTH = 20
 
@@ -45,11 +45,11 @@ def plan_tiles(
     amplitude_bytes: int,
     vector_bytes: int,
     from_zero: bool,
-    hurried: bool = False,
+    quick: bool = False,
 ) -> list[TiledStage]:
     """From |0...0>, a wire is 0 until a gate moves it, and tiles where it is 1 are left out.
 
-    A `hurried` plan may run only once, so less is searched for it. On a state of one tile, a pass
+    A `quick` plan is searched less, since it may run only once. On a state of one tile, a pass
     takes less time than finding it a better place would.
     """
     qubits = blocks.qubits
@@ -62,12 +62,12 @@ def plan_tiles(
     def fits(bits: int) -> bool:
         return bits.bit_count() <= tile_bits - lane_bits and (bits | run).bit_count() <= tile_bits
 
-    as_given = hurried and qubits <= _ONE_TILE_QUBITS
+    as_given = quick and qubits <= _ONE_TILE_QUBITS
     passes = fuse_chains(
         without_swaps(blocks.blocks) if from_zero and not as_given else blocks.blocks
     )
     footprints = [Footprint(one.moves, one.support, one.moves, _worth(one)) for one in passes]
-    large = qubits >= _LARGE_FROM_QUBITS + hurried * _HURRIED_QUBITS
+    large = qubits >= _LARGE_FROM_QUBITS + quick * _MORE_QUBITS_IF_QUICK
     plan = functools.partial(plan_stages, fits=fits, search=large)
     everything = (1 << qubits) - 1
     live = 0 if from_zero else everything
@@ -82,7 +82,7 @@ def plan_tiles(
             inner = moved | mask_of(spare) & ~lanes
             # A table row should serve enough cells to pay for loading it.
             table_bits = max(2, min(7, inner.bit_count() - 3))
-            ordered = own if as_given else order_passes(own, table_bits, lanes != 0, hurried)
+            ordered = own if as_given else order_passes(own, table_bits, lanes != 0, quick)
             stages.append(TiledStage(inner, lanes, live & ~inner & ~lanes, ordered))
     return stages
 

@@ -5,15 +5,17 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from .._base.arrays import Array, count_samples
+from .._base.arrays import Array, count_samples, padded, room_for
 from .._base.ffi import KernelUnavailable, load_handlers
 from .._base.pauli_words import Word
-from .._plan.blocks import BlockList
-from ._encoding import encode, encode_words, room_for_words
+from .._kernel.interface import Arrays, GateSpec, Kernel, PaddedPlan
+from .._kernel.series import WordSum
+from ._encoding import encode, encode_words
 from ._tiling import plan_tiles
 
 _HANDLERS = [
@@ -26,18 +28,18 @@ _REMEDY = (
     else "Install a C++17 compiler (GCC or Clang), and reinstall adjoint with pip's "
     "--force-reinstall --no-cache-dir"
 )
+_PLAN_PER_ENTRY = 16
+"""32-bit integers. Few plans take more than this many for each of their entries."""
 _SCRATCH_GAP = 40  # as in series.h
 _VECTOR_BYTES = {"baseline": 16, "avx2": 32, "avx512": 64}
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuKernel:
-    """A `Kernel`, as _dispatch/backend.py defines one. It also carries tangents, sums series,
-    multiplies by sparse matrices, and takes plans and words that are already encoded."""
-
+class CpuKernel(Kernel):
     name: str
     """The instruction set."""
     in_place = True
+    carries_tangents = True
 
     @property
     def vector_bytes(self) -> int:
@@ -50,67 +52,69 @@ class CpuKernel:
         results: Sequence[tuple[tuple[int, ...], np.dtype]],
         aliases: dict[int, int] | None = None,
         **flags: bool,
-    ) -> Sequence[jax.Array]:
+    ) -> Arrays:
         types = [jax.ShapeDtypeStruct(*result) for result in results]
         call = jax.ffi.ffi_call(handler, types, input_output_aliases=aliases)
         return call(*operands, vector_bytes=np.int64(self.vector_bytes), **flags)
 
-    def encode(
-        self,
-        blocks: BlockList,
-        dtype: np.dtype,
-        from_zero: bool,
-        trained: bytes,
-        hurried: bool = False,
-    ) -> np.ndarray:
-        stages = plan_tiles(blocks, dtype.itemsize, self.vector_bytes, from_zero, hurried)
+    def _encode(self, gates: GateSpec, quick: bool = False) -> np.ndarray:
+        blocks, dtype, from_zero, trained, _ = gates
+        stages = plan_tiles(blocks, dtype.itemsize, self.vector_bytes, from_zero, quick)
         return encode(blocks, stages, trained)
 
+    def plan_gates(self, gates: GateSpec, room: int) -> PaddedPlan:
+        plan = self._encode(gates, quick=True)
+        size = room_for(len(plan), _PLAN_PER_ENTRY * room)
+        return PaddedPlan(padded(plan, size), gates.blocks.qubits)
+
+    def plan_words(
+        self, words: Sequence[Word], qubits: int, dtype: np.dtype, room: int
+    ) -> PaddedPlan:
+        return PaddedPlan(padded(encode_words(words), 4 * room + 2), room)
+
+    def _planned(self, gates: GateSpec | PaddedPlan) -> tuple[Array, Any]:
+        """The plan, and the number of qubits."""
+        return (self._encode(gates), gates.blocks.qubits) if isinstance(gates, GateSpec) else gates
+
     def forward(
-        self, blocks: BlockList, entries: jax.Array, state: jax.Array | None = None
+        self, gates: GateSpec | PaddedPlan, entries: jax.Array, state: jax.Array | None = None
     ) -> jax.Array:
-        plan = self.encode(blocks, entries.dtype, state is None, b"")
-        return self.run(plan, blocks.qubits, [entries], [] if state is None else [state])[0]
+        return self.forward_tangents(gates, [entries], [] if state is None else [state])[0]
 
     def backward(
         self,
-        blocks: BlockList,
-        from_zero: bool,
-        trained: bytes,
+        gates: GateSpec | PaddedPlan,
         to_start: bool,
         entries: jax.Array,
         state: jax.Array,
         costates: jax.Array,
-    ) -> Sequence[jax.Array]:
-        plan = self.encode(blocks, entries.dtype, from_zero, trained)
-        return self.undo(plan, to_start, [entries], [state], [costates])
+    ) -> Arrays:
+        return self.backward_tangents(gates, to_start, [entries], [state], [costates])
 
-    def run(
-        self, plan: Array, qubits: int, entries: Sequence[jax.Array], states: Sequence[jax.Array]
-    ) -> Sequence[jax.Array]:
-        """`forward`, with an array for the value and for each of its nested tangents. A lone
-        tangent's rows may hold several directions, end to end."""
+    def forward_tangents(
+        self, gates: GateSpec | PaddedPlan, entries: Arrays, states: Arrays
+    ) -> Arrays:
+        plan, qubits = self._planned(gates)
         samples = count_samples(*entries, *states)
         widths = [2**qubits * own.shape[1] // max(1, entries[0].shape[1]) for own in entries]
         results = [((samples, width or 2**qubits), entries[0].dtype) for width in widths]
         aliases = {1 + len(entries) + i: i for i in range(len(states))}
         return self._call("adjoint_forward", [plan, *entries, *states], results, aliases)
 
-    def undo(
+    def backward_tangents(
         self,
-        plan: Array,
+        gates: GateSpec | PaddedPlan,
         to_start: bool,
-        entries: Sequence[jax.Array],
-        states: Sequence[jax.Array],
-        costates: Sequence[jax.Array],
-    ) -> Sequence[jax.Array]:
-        """`backward`, likewise. With tangents, a sample has one costate."""
+        entries: Arrays,
+        states: Arrays,
+        costates: Arrays,
+    ) -> Arrays:
         (samples, size), width, parts = states[0].shape, entries[0].shape[1], len(entries)
         count = costates[0].shape[1] // size
         shapes = [x.shape for x in (*states, *costates)] + [(samples, count * width)] * parts
         found = self._call(
             "adjoint_backward",
-            [plan, *entries, *states, *costates],
+            [self._planned(gates)[0], *entries, *states, *costates],
             [(shape, states[0].dtype) for shape in shapes],
             {1 + parts + i: i for i in range(2 * parts)},
             to_start=to_start,
@@ -118,57 +122,63 @@ class CpuKernel:
         return [*found[:-parts], *(bars.reshape(samples, count, width) for bars in found[-parts:])]
 
     def apply_words(
-        self, words: Sequence[Word], conjugate: bool, weights: jax.Array, state: jax.Array
-    ) -> Sequence[jax.Array]:
-        return self.apply_encoded(
-            encode_words(words), weights, state, conjugate=conjugate, transposed=False
+        self,
+        words: Sequence[Word] | PaddedPlan,
+        conjugate: bool,
+        weights: jax.Array,
+        state: jax.Array,
+    ) -> Arrays:
+        operands, samples = (
+            (_planned_words(words)[0], weights, state),
+            count_samples(weights, state),
+        )
+        results = ((samples, state.shape[1]), state.dtype), ((samples, 1), weights.dtype)
+        return self._call(
+            "adjoint_pauli_apply", operands, results, conjugate=conjugate, transposed=False
         )
 
     def overlap_words(
-        self, words: Sequence[Word], conjugate: bool, left: jax.Array, right: jax.Array
+        self, words: Sequence[Word] | PaddedPlan, conjugate: bool, left: jax.Array, right: jax.Array
     ) -> jax.Array:
-        return self.overlap_encoded(
-            encode_words(words), left, right, conjugate=conjugate, transposed=False
-        )
-
-    def apply_encoded(
-        self, words: Array, weights: jax.Array, state: jax.Array, **form: bool
-    ) -> Sequence[jax.Array]:
-        samples = count_samples(weights, state)
-        results = ((samples, state.shape[1]), state.dtype), ((samples, 1), weights.dtype)
-        return self._call("adjoint_pauli_apply", (words, weights, state), results, None, **form)
-
-    def overlap_encoded(
-        self, words: Array, left: jax.Array, right: jax.Array, **form: bool
-    ) -> jax.Array:
-        result = (count_samples(left, right), room_for_words(words)), np.finfo(left.dtype).dtype
-        return self._call("adjoint_pauli_overlap", (words, left, right), [result], None, **form)[0]
+        plan, count = _planned_words(words)
+        results = [((count_samples(left, right), count), np.finfo(left.dtype).dtype)]
+        return self._call(
+            "adjoint_pauli_overlap",
+            (plan, left, right),
+            results,
+            conjugate=conjugate,
+            transposed=False,
+        )[0]
 
     def series(
         self,
-        words: Sequence[Word],
+        word_sum: WordSum,
         trained: bool,
         weights: jax.Array,
         schedule: jax.Array,
         *vectors: jax.Array,
-    ) -> Sequence[jax.Array]:
-        """A state after all the slices. Or a state and a costate before them, and if `trained` the
-        weights' cotangent."""
+    ) -> Arrays:
         (samples, size), dtype = vectors[0].shape, vectors[0].dtype
         results = [
             ((samples, 3 * len(vectors) * (size + _SCRATCH_GAP)), dtype),
             *[((samples, size), dtype)] * len(vectors),
         ]
         results += [((samples, weights.shape[1]), weights.dtype)] * trained
-        operands: list[Array] = [encode_words(words), weights, schedule, *vectors]
+        operands: list[Array] = [encode_words(word_sum.words), weights, schedule, *vectors]
         return self._call(
             "adjoint_series", operands, results, {3 + i: 1 + i for i in range(len(vectors))}
         )[1:]
 
-    def apply_sparse(self, *operands: jax.Array, transposed: bool) -> jax.Array:
-        """Of the values, their columns, where each row starts, and the state."""
+    def apply_sparse(self, transposed: bool, *operands: jax.Array) -> jax.Array:
+        if not operands[1].dtype == operands[2].dtype == np.int32:
+            return super().apply_sparse(transposed, *operands)
         result = (count_samples(*operands), operands[3].shape[1]), operands[3].dtype
         return self._call("adjoint_sparse", operands, [result], None, transposed=transposed)[0]
+
+
+def _planned_words(words: Sequence[Word] | PaddedPlan) -> tuple[Array, Any]:
+    """The plan, and the number of weights."""
+    return words if isinstance(words, PaddedPlan) else (encode_words(words), len(words))
 
 
 @functools.cache

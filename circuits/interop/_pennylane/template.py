@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from adjoint._tracing.regroup import is_eager
+
 from ..._calls import measure
-from ..._dispatch.backend import choose_backend
 from ..._gates.circuit import Circuit
 from ..._gates.gate import Gate, join
 from ..._gates.parameters import Parameters
 from ..._measure.measurements import Measurement
-from ..._run.interpret import interprets
 
 Built = TypeVar("Built", covariant=True)
 
@@ -59,8 +59,8 @@ class Template:
 
     @property
     def compiles_itself(self) -> bool:
-        """Outside `jit`, circuits on the CPU's kernel share their compiled programs."""
-        return self.has_functions or interprets(choose_backend("auto"))
+        """Outside `jit`, circuits share their compiled programs."""
+        return self.has_functions or is_eager()
 
     def gate(self, arrays: Sequence[ArrayLike]) -> Gate:
         # Unlike `with_angles`, this keeps constants in leaves of their own, so they cost nothing.

@@ -1,4 +1,4 @@
-// exp(-i A) on a state, for a Pauli sum A, as a Chebyshev series. _xla/series.py has the equations.
+// exp(-i A) on a state, for a Pauli sum A, as a Chebyshev series: see _kernel/series.py.
 #pragma once
 
 #include <cmath>

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from adjoint.circuits._base.pauli_words import Word
+from adjoint.circuits._kernel.interface import GateSpec
 from adjoint.circuits._plan.blocks import blocks_of
 from adjoint.circuits.cuda.backend import CudaKernel
 from benchmarks import cuda_kernel
@@ -92,10 +93,11 @@ class Trial:
         words = [Word.parse(word).moved(bits) for word in self.words]
         blocks, entries, zero = self.blocks, row(self.entries), self.from_zero
         trained = b"\1" * (blocks.angle_count + blocks.matrix_count)
-        state = kernel.forward(blocks, entries, None if zero else row(self.start))
+        gates = GateSpec(blocks, np.dtype(self.dtype), zero, trained, not zero)
+        state = kernel.forward(gates, entries, None if zero else row(self.start))
         image, energy = kernel.apply_words(words, True, row(self.weights).real, state)
         overlaps = kernel.overlap_words(words, False, row(self.costates[0]), state)
-        back = kernel.backward(blocks, zero, trained, not zero, entries, state, row(self.costates))
+        back = kernel.backward(gates, not zero, entries, state, row(self.costates))
         (state,), (image,), ((energy,),), (overlaps,), (start,), (costates,), (bars,) = (
             jax.device_get((state, image, energy, overlaps, *back))
         )

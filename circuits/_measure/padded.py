@@ -14,8 +14,9 @@ from adjoint._tracing.regroup import regroup
 from .._base.arrays import Array, is_traced, padded, room_for
 from .._base.bits import packed
 from .._base.checks import Fault, finite_fault
+from .._dispatch.plans import PackedPlans, pack_words
+from .._kernel.interface import Kernel
 from .._state.register import Register
-from ..native._encoding import as_operand
 from .measurements import Measurement, Probs, Result, Var, pauli_sum_of
 from .observable import Observable
 from .pauli_sum import PauliSum
@@ -25,18 +26,22 @@ _FEWEST_WORDS = 1024
 _MOST_SUMMED_WIRES = 14
 
 
-class EncodedSum(Observable):
+class PaddedSum(Observable):
     coefficients: Array
-    words: Array
+    words: PackedPlans
     wires: tuple[int, ...] = eqx.field(static=True, init=False, default=())
 
     @classmethod
-    def of(cls, sums: Sequence[PauliSum], qubits: int, dtype: np.dtype) -> "EncodedSum":
-        """All their terms, in order."""
+    def of(
+        cls, kernel: Kernel, sums: Sequence[PauliSum], qubits: int, dtype: np.dtype
+    ) -> "PaddedSum | None":
+        """All their terms, in order, unless the kernel declines them."""
         masks = np.concatenate([one._words.masks(qubits) for one in sums])
         room, terms = room_for(len(masks), _FEWEST_WORDS), np.arange(len(masks))
+        if (words := pack_words(kernel, masks.tobytes(), qubits, dtype, room)) is None:
+            return None
         given = [x if is_traced(x := one.coefficients) else np.asarray(x).real for one in sums]
-        real, words = np.finfo(dtype).dtype, padded(as_operand(masks.ravel()), 4 * room + 2)
+        real = np.finfo(dtype).dtype
         if any(map(is_traced, given)):
             return cls(regroup(given, terms, terms, [((room,), real)])[0], words)
         return cls(padded(np.concatenate(given, dtype=real), room), words)
@@ -57,12 +62,12 @@ class EncodedSum(Observable):
 class Terms(Measurement):
     """The expectation of each term of a sum, or with `summed` of the whole."""
 
-    observable: EncodedSum
+    observable: PaddedSum
     summed: bool = eqx.field(static=True)
     shots: None = eqx.field(static=True, init=False, default=None)
 
     def _check(self, qubits: int) -> None:
-        """Its words were checked before they were encoded."""
+        """Its words were checked before they were planned."""
 
     def _faults(self) -> list[Fault]:
         return self.observable._faults()
@@ -72,7 +77,7 @@ class Terms(Measurement):
         return terms.sum() if self.summed else terms
 
 
-def _is_encodable(observable: Observable | None) -> bool:
+def _can_pad(observable: Observable | None) -> bool:
     if not isinstance(observable, PauliSum) or observable.coefficients.shape != (len(observable),):
         return False
     if not np.iscomplexobj(observable.coefficients):
@@ -83,28 +88,30 @@ def _is_encodable(observable: Observable | None) -> bool:
     return all(np.all(np.asarray(fault.errors) <= fault.limit) for fault in faults)
 
 
-def encode_measurements(
-    measurements: Sequence[Measurement], qubits: int, dtype: np.dtype
+def pad_measurements(
+    kernel: Kernel, measurements: Sequence[Measurement], qubits: int, dtype: np.dtype
 ) -> tuple[list[Measurement], Callable[[Sequence[Result]], list[Result]]]:
     """Measurements with less structure, and the function from their results to those wanted."""
     sums, marginals, others = {}, {}, {}
     for place, one in enumerate(measurements):
         exact = one.shots is None
-        if exact and (own := pauli_sum_of(one)) is not None and _is_encodable(own):
+        if exact and (own := pauli_sum_of(one)) is not None and _can_pad(own):
             sums[place] = own
         elif exact and isinstance(one, Probs) and one.wires and qubits <= _MOST_SUMMED_WIRES:
             marginals[place] = one.wires
         elif exact and isinstance(one, Var) and isinstance(own := one.observable, PauliSum):
-            others[place] = Var(EncodedSum.of([own], qubits, dtype)) if _is_encodable(own) else one
+            terms = PaddedSum.of(kernel, [own], qubits, dtype) if _can_pad(own) else None
+            others[place] = one if terms is None else Var(terms)
         else:
             others[place] = one
-    encoded = list(others.values())
-    if sums:
-        encoded.append(Terms(EncodedSum.of(list(sums.values()), qubits, dtype), len(sums) == 1))
+    terms = PaddedSum.of(kernel, list(sums.values()), qubits, dtype) if sums else None
+    if terms is None:
+        others, sums = others | {place: measurements[place] for place in sums}, {}
+    wanted = [*others.values(), *([] if terms is None else [Terms(terms, len(sums) == 1)])]
     if marginals:
-        encoded.append(Probs())
+        wanted.append(Probs())
 
-    def decode(results: Sequence[Result]) -> list[Result]:
+    def unpad(results: Sequence[Result]) -> list[Result]:
         found = dict(zip(others, results, strict=False))
         if sums:
             totals = _totals(cast(jax.Array, results[len(others)]), list(map(len, sums.values())))
@@ -113,7 +120,7 @@ def encode_measurements(
             found[place] = _marginal(cast(jax.Array, results[-1]), wires, qubits)
         return [found[place] for place in range(len(measurements))]
 
-    return encoded, decode
+    return wanted, unpad
 
 
 def _totals(terms: jax.Array, lengths: list[int]) -> list[jax.Array]:

@@ -13,6 +13,7 @@ which needs no eigenvectors. Both recurrences run downward, so no term is stored
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,9 @@ import numpy as np
 from adjoint._tracing.loops import repeat
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree, add_cotangents, fill_zeros, pull_back
+
+from .._base.arrays import over_samples
+from .._base.pauli_words import Word
 
 Apply = Callable[[PyTree, PyTree, jax.Array], jax.Array]
 """`A - shift` on a state, from the numbers that all slices share and those of one slice."""
@@ -167,3 +171,25 @@ def unpropagate(
         one, start, (rows, jax.lax.stop_gradient(schedule)), reverse=True
     )
     return carry[0], carry[1], carry[2], rows_bar
+
+
+class WordSum(NamedTuple):
+    words: tuple[Word, ...]
+    apply: Callable[[jax.Array, jax.Array], jax.Array]
+    """From weights and one flat state to its image. JAX can differentiate it."""
+
+
+def series_by_words(word_sum: WordSum, trained: bool, *operands: jax.Array) -> list[jax.Array]:
+    """The default of `Kernel.series`, which applies the sum once for each term of the series."""
+
+    def apply(_: None, weights: jax.Array, state: jax.Array) -> jax.Array:
+        return word_sum.apply(weights, state)
+
+    def one(weights: jax.Array, schedule: jax.Array, *vectors: jax.Array) -> list[jax.Array]:
+        given = apply, None, weights.reshape(-1, len(word_sum.words)), schedule.reshape(-1, 4)
+        if len(vectors) == 1:
+            return [propagate(*given, vectors[0])]
+        state, costate, _, bars = unpropagate(*given, vectors[0], vectors[1], (None, trained))
+        return [state, costate, bars.reshape(-1)] if trained else [state, costate]
+
+    return over_samples(one, *operands)
