@@ -1,4 +1,4 @@
-"""What was pickled, and what is computed from each. It uses public calls alone, as in 0.1.0."""
+"""What was pickled, and what is computed from each. It uses public calls alone."""
 
 import functools
 
@@ -178,6 +178,29 @@ def settings():
     }
 
 
+def series_pulses():
+    x, z = qc.PauliSum([1.0], ["X0"]), qc.PauliSum([0.5], ["Z0 Z1"])
+    terms = [(qc.Piecewise([0.2, 0.8]), x), (qc.Piecewise([1.0, -1.0], [0.25]), z)]
+    return qc.Circuit(2, [qc.Evolve(terms, 0.0, 1.0), qc.Evolve(x, 0.0, 0.4).inverse()])
+
+
+def dense_solution(method):
+    return solvers.solve(decay, 1.0, [0.0, 1.0], method=method, options=solvers.Options(dense=24))
+
+
+def observed_solution():
+    return solvers.solve(decay, jnp.ones(3), [0.0, 1.0], observe=lambda t, y, args: y.sum())
+
+
+def sample_settings():
+    state = solvers.SolverState(jnp.array(1.0), jnp.array(0.4), jnp.array(0.125), jumped=False)
+    return {
+        "args": solvers.PerSample({"weight": np.array([2.0, 3.0])}),
+        "jumps": solvers.Jumps(solvers.PerSample([[1.0], [np.inf]]), refill),
+        "options": solvers.Options(resume=state, sparsity=np.tri(3), progress=True),
+    }
+
+
 def references():
     """Functions and classes are pickled by name."""
     modules = adjoint, solvers, qc
@@ -209,10 +232,10 @@ def equinox_module():
     return adjoint.torch.Module(layer_energy, (layer, qc.PauliSum([2.0], ["Z0"])))
 
 
-def device():
+def device(seed=3):
     import pennylane as qml
 
-    return qml.device("adjoint.qubit", wires=["a", "b"], seed=3, c_dtype=np.complex64)
+    return qml.device("adjoint.qubit", wires=["a", "b"], seed=seed, c_dtype=np.complex64)
 
 
 def small_circuit():
@@ -262,6 +285,11 @@ def of_settings(given):
     return solution.event_times[0], solution.ys, options.max_step, options.anchors
 
 
+def of_sample_settings(given):
+    options = given["options"]
+    return given["args"].tree, given["jumps"].times.tree, options.resume.jumped, options.progress
+
+
 def of_references(stored):
     named, half_turn, status, error = stored
     now = references()[0]
@@ -289,7 +317,7 @@ def of_device(device):
     return state, state.itemsize
 
 
-CASES = {
+SINCE_0_1_0 = {
     "every_gate": (every_gate, of_circuit),
     "float32": (lambda: qc.hardware_efficient(np.full((1, 2, 2), 0.3, np.float32)), of_circuit),
     "python_floats": (small_circuit, of_gate),
@@ -310,7 +338,22 @@ CASES = {
     "equinox_module": (equinox_module, of_module),
     "device": (device, of_device),
 }
-NEEDS = {"equinox_module": "torch", "torch_module": "torch", "device": "pennylane"}
+SINCE_0_2_0 = {
+    "series_pulses": (series_pulses, of_circuit),
+    "density_matrix": (lambda: qc.DensityMatrix([1]), lambda m: qc.measure(small_circuit(), m)),
+    "rosenbrock_solution": (lambda: dense_solution("stiff"), of_dense),
+    "dop853_solution": (lambda: dense_solution("dop853"), of_dense),
+    "observed_solution": (observed_solution, of_solution),
+    "sample_settings": (sample_settings, of_sample_settings),
+    "keyed_device": (lambda: device(jax.random.key(3)), of_device),
+}
+CASES = SINCE_0_1_0 | SINCE_0_2_0
+NEEDS = {
+    "equinox_module": "torch",
+    "torch_module": "torch",
+    "device": "pennylane",
+    "keyed_device": "pennylane",
+}
 
 
 def _numbers(tree):

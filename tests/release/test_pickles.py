@@ -1,4 +1,4 @@
-"""The pickles of version 0.1.0 open, and today's name nothing that is private."""
+"""The pickles of every release open, and today's name nothing that is private."""
 
 import copy
 import importlib
@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import pickletools
+import re
 import subprocess
 import sys
 from functools import cache
@@ -22,10 +23,12 @@ from adjoint import circuits as qc
 from adjoint import solvers
 
 from . import objects
-from .objects import CASES, NEEDS, results
+from .objects import CASES, NEEDS, SINCE_0_1_0, results
 
-FOLDER = Path(__file__).with_name("pickles")
-EXPECTED = dict(np.load(FOLDER / "results.npz"))
+HERE = Path(__file__).parent
+FOLDERS = {"0.1.0": HERE / "pickles", "0.2.0": HERE / "pickles-0.2.0"}
+STORED = {"0.1.0": SINCE_0_1_0, "0.2.0": CASES}
+EXPECTED = {release: dict(np.load(folder / "results.npz")) for release, folder in FOLDERS.items()}
 COSTLY = {
     "every_gate",
     "stiff_solution",
@@ -34,8 +37,15 @@ COSTLY = {
     "measurements",
     "torch_module",
     "device",
+    "keyed_device",
+    "series_pulses",
 }
-NAMES = [pytest.param(name, marks=() if name in COSTLY else pytest.mark.quick) for name in CASES]
+FIXTURES = [
+    pytest.param(release, name, marks=() if name in COSTLY else pytest.mark.quick)
+    for name in CASES
+    for release in FOLDERS
+    if name in STORED[release]
+]
 
 
 def require_extras(name):
@@ -43,17 +53,17 @@ def require_extras(name):
         pytest.importorskip(NEEDS[name])
 
 
-def old_files(name):
+def old_files(release, name):
     require_extras(name)
-    if name != "pulses":
-        return sorted(FOLDER.glob(f"{name}.*.pickle"))
-    if not (file := FOLDER / f"pulses.jax-{jax.__version__}.pickle").exists():
-        pytest.skip("An old pulse holds a jaxpr, which only the JAX that wrote it can open.")
+    if (release, name) != ("0.1.0", "pulses"):
+        return sorted(FOLDERS[release].glob(f"{name}.*.pickle"))
+    if not (file := FOLDERS[release] / f"pulses.jax-{jax.__version__}.pickle").exists():
+        pytest.skip("A 0.1.0 pulse holds a jaxpr, which only the JAX that wrote it can open.")
     return [file]
 
 
-def old(name):
-    return pickle.loads(old_files(name)[-1].read_bytes())
+def old(release, name):
+    return pickle.loads(old_files(release, name)[-1].read_bytes())
 
 
 @cache
@@ -61,10 +71,10 @@ def new(name):
     return CASES[name][0]()
 
 
-def assert_as_recorded(name, value):
+def assert_as_recorded(release, name, value):
     # A stored solution is only read. The others are run, by code that may round differently.
     tolerance = 1e-13 if name.endswith("solution") else 1e-6
-    np.testing.assert_allclose(results(name, value), EXPECTED[name], tolerance, tolerance)
+    np.testing.assert_allclose(results(name, value), EXPECTED[release][name], tolerance, tolerance)
 
 
 def assert_same_tree(one, other):
@@ -86,24 +96,29 @@ def private_names(value):
         module, _, name = path.rpartition(".")
         return "._" not in path and name in importlib.import_module(module).__all__
 
-    of_jax = {path for path in paths if path.startswith("jax") and "array" not in path}
+    # JAX chooses how its own arrays and random keys are stored.
+    of_jax = {path for path in paths if re.match("jax(?!.*(array|random|prng))", path)}
     return {path for path in ours if not is_public(path)} | of_jax
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_an_old_pickle_gives_the_results_it_gave(name):
-    files = old_files(name)
+@pytest.mark.parametrize(("release", "name"), FIXTURES)
+def test_an_old_pickle_gives_the_results_it_gave(release, name):
+    files = old_files(release, name)
     assert files
     for file in files:
-        assert_as_recorded(name, pickle.loads(file.read_bytes()))
+        assert_as_recorded(release, name, pickle.loads(file.read_bytes()))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_an_old_object_can_be_pickled_again_and_copied(name):
-    value = old(name)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    # An object of both releases opens as the same tree from each, so the older stands for both.
+    [one for one in FIXTURES if one.values[0] == "0.1.0" or one.values[1] not in SINCE_0_1_0],
+)
+def test_an_old_object_can_be_pickled_again_and_copied(release, name):
+    value = old(release, name)
     assert private_names(value) == set()
     for twin in pickle.loads(pickle.dumps(value)), copy.deepcopy(value), copy.copy(value):
-        assert_as_recorded(name, twin)
+        assert_as_recorded(release, name, twin)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -120,7 +135,9 @@ def test_a_pickle_opens_as_the_same_tree(name):
     value = new(name)
     for protocol in 0, 2, pickle.HIGHEST_PROTOCOL:
         assert_same_tree(pickle.loads(pickle.dumps(value, protocol)), value)
-    assert jax.tree.structure(old(name)) == jax.tree.structure(value)
+    for release in reversed(FOLDERS):  # the oldest may skip
+        if name in STORED[release]:
+            assert jax.tree.structure(old(release, name)) == jax.tree.structure(value), release
 
 
 @pytest.mark.quick
@@ -135,30 +152,32 @@ def test_the_check_of_names_can_fail():
 @pytest.mark.parametrize(
     ("file", "check"),
     [
-        ("every_gate.4.pickle", "len(value) == {count} and 'Twist' in str(value)"),
-        ("tree_solution.2.pickle", "abs(value.evaluate(1.0)['pair'][0] - 2) < 1e-6"),
+        ("pickles/every_gate.4.pickle", "len(value) == {count} and 'Twist' in str(value)"),
+        ("pickles/tree_solution.2.pickle", "abs(value.evaluate(1.0)['pair'][0] - 2) < 1e-6"),
+        ("pickles-0.2.0/every_gate.4.pickle", "len(value) == {count} and 'Twist' in str(value)"),
     ],
-    ids=["circuit", "solution"],
+    ids=["circuit", "solution", "format 1"],
 )
 def test_an_old_pickle_opens_with_nothing_imported(file, check):
     check = check.format(count=len(objects.every_gate()))
     program = f"import pickle, sys; value = pickle.load(sys.stdin.buffer); assert {check}"
     subprocess.run(
         [sys.executable, "-c", program],
-        input=(FOLDER / file).read_bytes(),
+        input=(HERE / file).read_bytes(),
         env=os.environ | {"JAX_ENABLE_X64": "1"},
-        cwd=FOLDER.parents[2],
+        cwd=HERE.parents[1],
         check=True,
     )
 
 
-def test_torch_save():
+@pytest.mark.parametrize("release", FOLDERS)
+def test_torch_save(release):
     torch = pytest.importorskip("torch")
-    module = torch.load(FOLDER / "torch_module.pt", weights_only=False)
-    assert_as_recorded("torch_module", module)
+    module = torch.load(FOLDERS[release] / "torch_module.pt", weights_only=False)
+    assert_as_recorded(release, "torch_module", module)
     torch.save(module, file := io.BytesIO())
     file.seek(0)
-    assert_as_recorded("torch_module", torch.load(file, weights_only=False))
+    assert_as_recorded(release, "torch_module", torch.load(file, weights_only=False))
 
 
 @pytest.mark.quick

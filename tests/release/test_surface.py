@@ -1,4 +1,8 @@
-"""A program written for version 0.1.0 can still make every call."""
+"""A program written for an earlier release can still make every call.
+
+A changed default fails here too, so that none changes by accident. docs/saving.md says when one may:
+make an exception for it here, and say in CHANGELOG.md what users must do.
+"""
 
 import json
 from pathlib import Path
@@ -9,15 +13,17 @@ from .surface import MODULES, arguments, breaks, surface
 
 pytestmark = pytest.mark.quick
 
-RECORDED = json.loads(Path(__file__).with_name("surface.json").read_text())
+RECORDS = {"0.1.0": "surface.json", "0.2.0": "surface-0.2.0.json"}
 
 
+@pytest.mark.parametrize("release", RECORDS)
 @pytest.mark.parametrize("module", MODULES)
-def test_names_arguments_and_statuses_are_kept(module):
+def test_names_arguments_and_statuses_are_kept(module, release):
     if module == "adjoint.torch":
         pytest.importorskip("torch")
     now = {f"{module}:{name}": what for name, what in surface(module).items()}
-    then = {name: what for name, what in RECORDED.items() if name.startswith(f"{module}:")}
+    recorded = json.loads(Path(__file__).with_name(RECORDS[release]).read_text())
+    then = {name: what for name, what in recorded.items() if name.startswith(f"{module}:")}
     assert then
     broken = {name: breaks(what, now.get(name, "gone")) for name, what in then.items()}
     assert {name: why for name, why in broken.items() if why} == {}
