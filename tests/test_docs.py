@@ -1,5 +1,7 @@
 """Runs the `python` blocks of the README and the manual, and checks the API page."""
 
+import functools
+import itertools
 import os
 import re
 import subprocess
@@ -9,12 +11,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BRIEF = {"architecture.md", "backends.md", "saving.md"}
 BLOCK = re.compile(r"^( *)```(?:python3?|py)\b.*\n((?s:.*?))^\1```", re.MULTILINE)
 MISSING_EXTRA = re.compile(
-    r"^ModuleNotFoundError: .*\b(torch|pennylane|qiskit|sympy)\b.*\n\Z", re.M
+    r"^ModuleNotFoundError: .*\b(torch|pennylane|qiskit|sympy|flax)\b.*\n\Z", re.M
 )
+LIBRARY = "adjoint|Lightning|Qulacs|MindQuantum|expm|dynamiqs|CVODES|diffrax|odeint"
+TIME, RATIO = r"\b\d[\d.]* m?s\b", r"\b\d[\d.]*x\b"
 
 
 def program_of(markdown):
@@ -44,7 +49,7 @@ def run(markdown, folder):
     [
         pytest.param(page, id=page.name, marks=() if page.name in BRIEF else pytest.mark.slow)
         for page in PAGES
-        if page.name != "README.md" and BLOCK.search(page.read_text(encoding="utf-8"))
+        if page != README and BLOCK.search(page.read_text(encoding="utf-8"))
     ],
 )
 def test_a_pages_code_runs(page, tmp_path):
@@ -55,7 +60,7 @@ def test_a_pages_code_runs(page, tmp_path):
 
 
 def test_the_readme_prints_what_its_comments_say(tmp_path):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    readme = README.read_text(encoding="utf-8")
     stated = re.findall(r"^print\(.*#.* (\S+)$", readme, re.MULTILINE)
     result = run(readme, tmp_path)
     assert result.returncode == 0, result.stderr
@@ -63,19 +68,60 @@ def test_the_readme_prints_what_its_comments_say(tmp_path):
     assert [round(float(line), 3) for line in result.stdout.split()] == list(map(float, stated))
 
 
-def test_the_readmes_times_are_those_of_the_performance_pages():
-    def times(text):
-        return set(re.findall(r"[\d.]+ m?s\b", text))
+def table_rows(markdown):
+    """Each row of each table, as a dict from its column's heading to its cell."""
+    for table in re.findall(r"(?:^\|.*\n)+", markdown, re.MULTILINE):
+        headings, _, *rows = (re.split(r" *\| *", line)[1:-1] for line in table.splitlines())
+        yield from (dict(zip(headings, row, strict=True)) for row in rows)
 
-    def number(time):
-        return float(time.split()[0]), time.split()[1]
 
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*performance.md"))
-    measured = [number(time) for time in times(pages)]
-    assert times(readme)
-    for value, unit in map(number, times(readme)):
-        assert (pytest.approx(value, rel=0.02), unit) in measured
+def figures_of(row):
+    """The row's first ratio, and each library's first time. A time belongs to the library that was
+    last named, in a cell or in a column's heading."""
+    figures, library = {}, None
+    for text in itertools.chain(*row.items()):
+        for name, time, ratio in re.findall(rf"\b({LIBRARY})\b|({TIME})|({RATIO})", text):
+            library = name or library
+            if time or ratio:
+                figures.setdefault(library if time else "ratio", time or ratio)
+    return figures
+
+
+@functools.cache
+def measured_figures():
+    """By benchmark, from the first row of a performance page that gives a time for adjoint."""
+    measured = {}
+    for page in ROOT.glob("docs/*performance.md"):
+        for row in table_rows(page.read_text(encoding="utf-8")):
+            if "adjoint" in (figures := figures_of(row)):
+                measured.setdefault(row.get("Workload"), figures)
+    return measured
+
+
+def misquoted_benchmarks(readme):
+    """Those whose figures in the README differ from their own row of a performance page."""
+    measured = measured_figures()
+    quoted = {row["Benchmark"]: figures_of(row) for row in table_rows(readme) if "Benchmark" in row}
+    unchecked = len(re.findall(f"{TIME}|{RATIO}", readme)) - sum(map(len, quoted.values()))
+    assert quoted
+    assert unchecked == 0, "Each figure must be in the table, and each time must name a library."
+    return {name for name, row in quoted.items() if not row.items() <= measured[name].items()}
+
+
+def test_the_readmes_figures_are_those_of_their_own_benchmarks():
+    assert misquoted_benchmarks(README.read_text(encoding="utf-8")) == set()
+
+
+def test_any_two_figures_that_are_swapped_in_the_readme_are_caught():
+    readme = README.read_text(encoding="utf-8")
+    for kind in TIME, RATIO:
+        parts = re.split(f"({kind})", readme)
+        pairs = list(itertools.combinations(range(1, len(parts), 2), 2))
+        assert pairs
+        for i, j in pairs:
+            swapped = parts.copy()
+            swapped[i], swapped[j] = parts[j], parts[i]
+            assert parts[i] == parts[j] or misquoted_benchmarks("".join(swapped)), (i, j)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
