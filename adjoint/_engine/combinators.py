@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
 from .._trees import PyTree, add_cotangents, fill_zeros
 from .segment import Segment, Wanted
@@ -17,9 +16,11 @@ def _output_like(segment: Segment, state_like: Callable[[], PyTree]) -> PyTree:
 
 
 class Chain(Segment):
-    """Segments one after another. It observes a tuple, with one entry for each.
+    """A segment that runs `segments` one after another.
 
-    Backward, the input that each segment rebuilds is the output of the one before it.
+    What it observes is a tuple, with an entry for each segment. The backward pass goes through
+    them in reverse, and the input that one segment rebuilds serves as the output of the one
+    before it. So the chain stores no state between segments.
     """
 
     segments: tuple[Segment, ...] = eqx.field(converter=tuple)
@@ -82,8 +83,8 @@ class Scan(Segment):
     """One segment run `length` times, traced once. Observations are stacked.
 
     `stacked` and `shared` are the two halves of that segment, as from `eqx.partition`. Arrays
-    of `stacked` lead with an axis of `length`; those of `shared` serve every round. Values
-    that a function of the segment captures are shared.
+    of `stacked` lead with an axis of `length`; those of `shared` serve every round. The
+    segment's functions must be hoisted already.
     """
 
     stacked: PyTree
@@ -101,26 +102,6 @@ class Scan(Segment):
                 "Give them all one length."
             )
         return cls(stacked, shared, lengths.pop()[0])
-
-    def hoisted(self, state_like: Callable[[], PyTree]) -> Segment:
-        # Hoisting keeps the leaves that are parameters, so identity finds them again.
-        stacked_by_slice = {}
-
-        def one_round(leaf: jax.Array) -> jax.Array:
-            piece = jnp.zeros(leaf.shape[1:], leaf.dtype)
-            stacked_by_slice[id(piece)] = leaf
-            return piece
-
-        example = eqx.combine(jax.tree.map(one_round, self.stacked), self.shared)
-        pieces, shared = eqx.partition(
-            example.hoisted(state_like), lambda leaf: id(leaf) in stacked_by_slice
-        )
-        stacked = jax.tree.map(lambda piece: stacked_by_slice[id(piece)], pieces)
-        if len(jax.tree.leaves(stacked)) != len(stacked_by_slice):
-            raise ValueError(
-                "The function of a scanned segment holds stacked arrays. Pass them as its args."
-            )
-        return Scan(stacked, shared, self.length)
 
     def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
         def body(y: PyTree, piece: Segment) -> tuple[PyTree, PyTree]:

@@ -1,10 +1,6 @@
 """A segment that reports a function of the state."""
 
-from collections.abc import Callable
-
-import equinox as eqx
-
-from .._tracing.closures import Hoisted, hoist
+from .._tracing.closures import Hoisted
 from .._trees import PyTree, add_cotangents, pull_back
 from .segment import Segment, Wanted
 
@@ -12,16 +8,11 @@ from .segment import Segment, Wanted
 class Observe(Segment):
     """Reports `fn(y, args)` and leaves the state alone. Backward, the cotangent jumps.
 
-    Its parameters are `args` and whatever `fn` holds or captures.
+    Its parameters are `args` and the arrays that `fn` captured.
     """
 
-    fn: Callable[[PyTree, PyTree], PyTree]
+    fn: Hoisted
     args: PyTree = None
-
-    def hoisted(self, state_like: Callable[[], PyTree]) -> Segment:
-        if isinstance(self.fn, Hoisted):
-            return self
-        return eqx.tree_at(lambda s: s.fn, self, hoist(self.fn, state_like(), self.args))
 
     def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         return y, self.fn(y, self.args), None

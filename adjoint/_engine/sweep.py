@@ -21,12 +21,16 @@ Gradient = Literal["adjoint", "forward"]
 def sweep(
     segment: Segment, y0: PyTree, *, chunk: int | None = None, gradient: Gradient = "adjoint"
 ) -> tuple[PyTree, PyTree]:
-    """Run `segment` from `y0`, and return the final state and all that it observed.
+    """Run `segment` from the state `y0`. Return the final state and the segment's observations.
 
-    The gradient is the segment's backward pass, and higher derivatives are tangents of its two
-    passes, so none of them stores a state. `gradient="forward"` also allows `jax.jvp`, but its
-    reverse mode runs forward twice. When many cotangents or tangents go through one forward run,
-    as in `jax.jacrev`, at most `chunk` of them are in flight at once.
+    JAX differentiates the result through the segment's own `backward` method, so no intermediate
+    state is stored unless the segment saves it. Higher derivatives come from the same two methods.
+
+    Args:
+        chunk: The most cotangents or tangents to carry at once, when many share one forward run,
+            as in `jax.jacrev`. A smaller number takes less memory.
+        gradient: `"adjoint"` allows reverse mode. `"forward"` also allows `jax.jvp` and
+            `jax.jacfwd`, at the cost of a second forward run in reverse mode.
     """
     if gradient not in ("adjoint", "forward"):
         raise ValueError(f'gradient={gradient!r} is not known. Pass "adjoint" or "forward".')

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 
 from adjoint._engine.combinators import Chain, Scan
 from adjoint._engine.observe import Observe
+from adjoint._tracing.closures import hoist
+from adjoint._tracing.vmap_apart import vmap_apart
 
 from .contract import Case
 from .segments import Reversible, Step
@@ -59,7 +61,10 @@ def reversible():
 
 def observe():
     return Case(
-        lambda a: Observe(look, a), lambda a, y: (y, look(y, a)), jnp.array(0.7), mixed_state()
+        lambda a: Observe(hoist(look, mixed_state(), a), a),
+        lambda a, y: (y, look(y, a)),
+        jnp.array(0.7),
+        mixed_state(),
     )
 
 
@@ -67,7 +72,7 @@ def _round(own, captured):
     return Chain(
         (
             Reversible(shear, own, inverse=unshear),
-            Observe(lambda y, _: look(y, captured)),
+            Observe(hoist(lambda y, _: look(y, captured), mixed_state(), None)),
             Step(lambda y, a: squash(y, a * captured), own + 1),
         )
     )
@@ -97,10 +102,12 @@ def scan():
             seen.append(observed["seen"])
         return y, jnp.stack(seen)
 
+    def build(p):
+        stacked, shared = vmap_apart(lambda own: _round(own, p[1]).hoisted(mixed_state), p[0], 3)
+        return Scan(stacked, shared, 3)
+
     parameters = jnp.array([0.7, -0.4, 0.2]), jnp.array(1.3)
-    return Case(
-        lambda p: Scan.over(_round(*p)), reference, parameters, mixed_state(), rebuilds=False
-    )
+    return Case(build, reference, parameters, mixed_state(), rebuilds=False)
 
 
 def module():

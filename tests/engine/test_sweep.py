@@ -8,6 +8,7 @@ import pytest
 from adjoint import sweep
 from adjoint._engine.combinators import Chain, Scan
 from adjoint._engine.observe import Observe
+from adjoint._tracing.closures import hoist
 
 from .segments import Reversible, Step
 
@@ -100,7 +101,9 @@ def test_chunked_jacobian_and_hessian(chunk):
     powers = jnp.arange(1, 8)
 
     def outputs(angles):
-        segment = Chain((rotations(angles), Observe(lambda y, _: y[0] ** powers)))
+        segment = Chain(
+            (rotations(angles), Observe(hoist(lambda y, _: y[0] ** powers, jnp.zeros(2), None)))
+        )
         return sweep(segment, jnp.array([1.0, 0.0]), chunk=chunk)[1][1]
 
     angles = jnp.array([0.1, 0.2])
