@@ -21,13 +21,13 @@ Data = dict[str, Any]
 Convert = Callable[[Data], Data]
 
 
-class Kind(NamedTuple):
+class PickledClass(NamedTuple):
     cls: type
     load: Callable[[Data, type], Any]
     """From the data, and the class or a user's subclass of it."""
 
 
-_KINDS: dict[str, Kind] = {}
+_KINDS: dict[str, PickledClass] = {}
 
 DEFINED_IN: dict[type, str] = {}
 """The private module of each class whose `__module__` is now its public one."""
@@ -48,7 +48,7 @@ def check_format(kind: str, version: int) -> None:
         )
 
 
-def kind_named(name: str) -> Kind:
+def kind_named(name: str) -> PickledClass:
     importlib.import_module(name.rpartition(".")[0])
     if name not in _KINDS:
         raise pickle.UnpicklingError(f"This version of adjoint has no {name}. Upgrade adjoint.")
@@ -99,7 +99,7 @@ def _give(cls: type, **methods: Callable[..., Any]) -> None:
         setattr(cls, name, method)
 
 
-def _register(name: str, kind: Kind, dump: Callable[[Any], Data]) -> None:
+def _register(name: str, kind: PickledClass, dump: Callable[[Any], Data]) -> None:
     def reduce(self: object) -> tuple[Any, ...]:
         subclass = () if type(self) is kind.cls else (type(self),)
         return unpickle, (name, FORMAT, dump(self), *subclass)
@@ -110,7 +110,7 @@ def _register(name: str, kind: Kind, dump: Callable[[Any], Data]) -> None:
 
 def store(name: str, cls: type, dump: Callable[[Any], Data], load: Callable[[Data], Any]) -> None:
     """Pickle instances of `cls` as the kind `name`, whose prefix is a package that lists it."""
-    _register(name, Kind(cls, lambda data, _: load(data)), dump)
+    _register(name, PickledClass(cls, lambda data, _: load(data)), dump)
 
 
 def store_constant(
@@ -140,7 +140,7 @@ def store_attributes(
     def load_instance(data: Data, cls: type) -> Any:
         return _built(cls, _defaults(cls) | {names.get(k, k): v for k, v in load(data).items()})
 
-    _register(name, Kind(cls, load_instance), dump_instance)
+    _register(name, PickledClass(cls, load_instance), dump_instance)
     _give(cls, __copy__=_shallow_copy, __deepcopy__=_deep_copy)
 
 

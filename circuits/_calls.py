@@ -34,7 +34,7 @@ from ._measure.observable import Observable
 from ._run.execute import check_known_inputs, execute
 from ._run.gate_run import PaddedBlocks
 from ._run.padding import pad_call
-from ._run.steps import Steps
+from ._run.repeated import RepeatedGates
 
 ShotCounts = int | Sequence[int]
 
@@ -96,13 +96,13 @@ def trajectory(
         return step
 
     stacked, shared = vmap_apart(checked, xs, length)
-    steps = Steps(stacked._gates, shared._gates, length)
+    steps = RepeatedGates(stacked._gates, shared._gates, length)
     return _measure(shared, steps, measurements, key, initial_state, backend, mesh, gradient)
 
 
 def _measure(
     circuit: Circuit,
-    steps: Steps | None,
+    steps: RepeatedGates | None,
     measurements: PyTree,
     key: jax.Array | None,
     initial_state: Numbers | None,
@@ -126,7 +126,7 @@ def _measure(
     flat, initial_state = _viewed_anew((flat, initial_state))
 
     def run(
-        gates: Gate | Steps, wanted: list[Measurement], blocks: PaddedBlocks | None = None
+        gates: Gate | RepeatedGates, wanted: list[Measurement], blocks: PaddedBlocks | None = None
     ) -> tuple[list[Result], list[Fault]]:
         checked = tuple(is_compiling and not any_traced(one) for one in wanted)
         inputs = _viewed_anew(gates), wanted, initial_state, key

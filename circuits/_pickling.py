@@ -13,7 +13,7 @@ from jax.extend.core import Literal, Var
 from adjoint._pickling import Data, store, store_attributes, store_constant
 from adjoint._tracing.closures import hoist
 
-from ._base.arrays import Array, Unfixed
+from ._base.arrays import Array, WeaklyTyped
 from ._base.pauli_words import Word
 from ._dispatch.backend import BackendInfo
 from ._gates.circuit import Circuit
@@ -87,9 +87,9 @@ store_constant(
 )
 store(
     "adjoint.circuits.Unfixed",
-    Unfixed,
+    WeaklyTyped,
     lambda array: {"values": np.asarray(array)},
-    lambda data: data["values"].view(Unfixed),
+    lambda data: data["values"].view(WeaklyTyped),
 )
 store_attributes("adjoint.circuits.Parameters", Parameters, {"_order": "order"})
 store_attributes("adjoint.circuits.Pulse", Pulse, dump=_dump_pulse, load=_load_pulse)

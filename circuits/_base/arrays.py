@@ -48,7 +48,7 @@ def _weakly_typed(values: Array) -> jax.Array:
 def as_array(value: Numbers) -> Array:
     """An array of inexact numbers. Python's, alone or in lists, do not fix the precision."""
     if hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact):
-        return value if isinstance(value, jax.Array | Unfixed) else np.asarray(value)
+        return value if isinstance(value, jax.Array | WeaklyTyped) else np.asarray(value)
     if isinstance(value, jax.Array):
         return value * 1.0
     leaves = jax.tree.leaves(value)
@@ -59,7 +59,7 @@ def as_array(value: Numbers) -> Array:
         raise TypeError(f"Expected numbers, but got {value!r}.")
     if known.dtype.kind in "fc" and any(hasattr(leaf, "dtype") for leaf in leaves):
         return known
-    return np.asarray(known * 1.0).view(Unfixed)
+    return np.asarray(known * 1.0).view(WeaklyTyped)
 
 
 def as_own_array(value: Numbers) -> Array:
@@ -68,13 +68,13 @@ def as_own_array(value: Numbers) -> Array:
     return array.copy() if isinstance(array, np.ndarray) else array
 
 
-class Unfixed(np.ndarray):
+class WeaklyTyped(np.ndarray):
     """Numbers that the user typed, whose precision is left to the rest of the circuit."""
 
 
 def to_leaf(value: Array) -> Array:
     """The result of `as_array`, as it is stored in a pytree."""
-    if not isinstance(value, Unfixed):
+    if not isinstance(value, WeaklyTyped):
         return value
     with known_now():
         return _weakly_typed(np.asarray(value))

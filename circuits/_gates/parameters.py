@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from .._base.arrays import Array, Unfixed, is_traced, mixed_dtypes, take, to_leaf
+from .._base.arrays import Array, WeaklyTyped, is_traced, mixed_dtypes, take, to_leaf
 
 
 def _size(piece: ArrayLike) -> int:
@@ -22,14 +22,14 @@ def _size(piece: ArrayLike) -> int:
 
 def _precision_of(piece: ArrayLike) -> np.dtype | None:
     """The dtype of a value, or `None` if it is weakly typed."""
-    if type(piece) is float or isinstance(piece, Unfixed) or getattr(piece, "weak_type", False):
+    if type(piece) is float or isinstance(piece, WeaklyTyped) or getattr(piece, "weak_type", False):
         return None
     return piece.dtype if isinstance(piece, jax.Array) else np.asarray(piece).dtype
 
 
 def _as_row(piece: ArrayLike) -> np.ndarray:
     row = np.array(piece).ravel()
-    return row.view(Unfixed) if _precision_of(piece) is None else row
+    return row.view(WeaklyTyped) if _precision_of(piece) is None else row
 
 
 @jax.tree_util.register_pytree_node_class
@@ -76,7 +76,7 @@ class Parameters:
     def as_leaves(self) -> "Parameters":
         """With Python's numbers as weakly typed arrays. That compiles for each new length, so it
         waits until JAX asks for them, and is then kept."""
-        if not any(isinstance(piece, Unfixed) for piece in self.pieces):
+        if not any(isinstance(piece, WeaklyTyped) for piece in self.pieces):
             return self
         leaves = jax.tree.map(to_leaf, self)
         if leaves.is_known:
@@ -166,6 +166,6 @@ class Parameters:
         pieces, all_places = [], []
         for precision, (values, places) in known.items():
             merged = np.concatenate([np.asarray(value).ravel() for value in values])
-            pieces.append(merged if precision is not None else merged.view(Unfixed))
+            pieces.append(merged if precision is not None else merged.view(WeaklyTyped))
             all_places += places
         return cls([*pieces, *traced], np.argsort(all_places + traced_at)[order])

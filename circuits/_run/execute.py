@@ -24,16 +24,16 @@ from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .gate_run import PaddedBlocks
 from .pulse import Pulse
+from .repeated import RepeatedGates
 from .segments import run_program
-from .steps import Steps
 
-_Inputs = tuple[Gate | Steps, Sequence[Measurement], jax.Array | None, jax.Array | None]
+_Inputs = tuple[Gate | RepeatedGates, Sequence[Measurement], jax.Array | None, jax.Array | None]
 
 
 @functools.partial(jax.jit, static_argnames=["qubits", "backend", "mesh", "gradient", "checked"])
 def execute(
     qubits: int,
-    program: Gate | Steps,
+    program: Gate | RepeatedGates,
     measurements: Sequence[Measurement],
     initial_state: jax.Array | None,
     key: jax.Array | None,
@@ -48,7 +48,7 @@ def execute(
     The caller answers for the measurements that are `checked`. With `padded`, the gates and the
     measurements come from `pad_call`, which has checked their shapes.
     """
-    gates = program.example if isinstance(program, Steps) else program
+    gates = program.example if isinstance(program, RepeatedGates) else program
     devices = None if mesh is None else Devices.of(mesh, qubits)
     local_qubits = qubits - (devices.bits if devices else 0)
     dtype = padded.table.dtype if padded else precision_of(gates, initial_state)
@@ -90,7 +90,9 @@ def _on_mesh(
 
     given = [devices.split if isinstance(one, Overlap) else whole for one in measurements]
     in_specs = whole, given, devices.split, whole
-    split = PartitionSpec(None, *devices.split) if isinstance(program, Steps) else devices.split
+    split = (
+        PartitionSpec(None, *devices.split) if isinstance(program, RepeatedGates) else devices.split
+    )
     out_specs = [split if stays_split(one) else whole for one in measurements], whole
     run = functools.partial(run_program, register, state_like, gradient=gradient)
     return shard(run, devices.mesh, in_specs, out_specs)(*inputs)

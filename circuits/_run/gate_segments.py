@@ -15,7 +15,7 @@ from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .exchange import Exchange
 from .gate_run import GateRun, PaddedBlocks
-from .steps import as_steps, stretches
+from .repeated import as_repeated, stretches
 
 
 def gate_segments(
@@ -53,7 +53,7 @@ def gate_segments(
         if start > done or (from_zero and not segments):
             add_run(done, start)
         if rounds > 1:
-            segment, checks = as_steps(gates, start, period, rounds).scan(one_round)
+            segment, checks = as_repeated(gates, start, period, rounds).scan(one_round)
         else:
             pulse = gates._payloads[sum(op.type.has_payload for op in operations[:start])]
             segment, checks = pulse.segment(operations[start], register, state_like)

@@ -30,7 +30,7 @@ from .energy import Energy
 from .gate_run import PaddedBlocks
 from .gate_segments import gate_segments
 from .pulse import Pulse
-from .steps import Steps, in_steps
+from .repeated import RepeatedGates, in_steps
 
 # A Jacobian keeps about this much in costates at once, but never fewer than share an undo.
 _COSTATE_BYTES = 16 << 20
@@ -54,7 +54,7 @@ class _Draw(Observe):
 def run_program(
     register: Register,
     state_like: jax.ShapeDtypeStruct,
-    gates: Gate | Steps,
+    gates: Gate | RepeatedGates,
     measurements: Sequence[Measurement],
     initial_state: jax.Array | None,
     key: jax.Array | None,
@@ -65,7 +65,7 @@ def run_program(
     """Each measurement's result, and the checks on the gates and on the pulses' solves."""
     dtype = state_like.dtype
     start = None if initial_state is None else initial_state.astype(dtype)
-    if isinstance(gates, Steps):
+    if isinstance(gates, RepeatedGates):
         start = register.prepare(jnp.ones(1, dtype), ()) if start is None else start
         return _run_steps(register, state_like, gates, measurements, start, key, gradient)
     start = _prepared_state(register, gates, dtype) if start is None else start
@@ -81,7 +81,7 @@ def run_program(
 def _run_steps(
     register: Register,
     state_like: jax.ShapeDtypeStruct,
-    steps: Steps,
+    steps: RepeatedGates,
     measurements: Sequence[Measurement],
     start: jax.Array,
     key: jax.Array | None,

@@ -22,7 +22,7 @@ from .._gates.table import Takes
 _MOST_PULSES_IN_A_ROUND = 16
 
 
-class Steps(eqx.Module):
+class RepeatedGates(eqx.Module):
     """The two halves of one step's gates, as `Scan` takes them."""
 
     stacked: Gate
@@ -104,7 +104,7 @@ def _repetition(keys: list[object], least: int, place: int, period: int) -> tupl
     return min(place, end - rounds * period), period, rounds
 
 
-def as_steps(gates: Gate, start: int, period: int, rounds: int) -> Steps:
+def as_repeated(gates: Gate, start: int, period: int, rounds: int) -> RepeatedGates:
     before, own = gates._operations[:start], gates._operations[start : start + period]
 
     def rows(numbers: Parameters, count: Callable[..., int]) -> Parameters:
@@ -119,4 +119,4 @@ def as_steps(gates: Gate, start: int, period: int, rounds: int) -> Steps:
     ]
     angles = rows(gates._angles, lambda op: len(op.type.angles))
     stacked = Gate(own, angles, rows(gates._matrices, lambda op: op.matrix_size), payloads)
-    return Steps(stacked, jax.tree.map(lambda _: None, stacked), rounds)
+    return RepeatedGates(stacked, jax.tree.map(lambda _: None, stacked), rounds)
