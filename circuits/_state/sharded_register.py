@@ -130,6 +130,7 @@ class ShardedRegister(Register):
             own = word_overlaps(self.backend, group.local_words, visitor, right)
             return found.at[group.places].add(signs * own)
 
+        assert isinstance(words, Sequence), "A call on a mesh is never padded."
         steps = [functools.partial(step, group) for group in self._grouped(words)]
         return self.devices.sum(self.devices.fold(steps, jnp.zeros(len(words), left.real.dtype)))
 

@@ -128,10 +128,8 @@ class CpuKernel(Kernel):
         weights: jax.Array,
         state: jax.Array,
     ) -> Arrays:
-        operands, samples = (
-            (_planned_words(words)[0], weights, state),
-            count_samples(weights, state),
-        )
+        operands = _planned_words(words)[0], weights, state
+        samples = count_samples(weights, state)
         results = ((samples, state.shape[1]), state.dtype), ((samples, 1), weights.dtype)
         return self._call(
             "adjoint_pauli_apply", operands, results, conjugate=conjugate, transposed=False
@@ -178,7 +176,9 @@ class CpuKernel(Kernel):
 
 def _planned_words(words: Sequence[Word] | PaddedPlan) -> tuple[Array, Any]:
     """The plan, and the number of weights."""
-    return words if isinstance(words, PaddedPlan) else (encode_words(words), len(words))
+    if isinstance(words, PaddedPlan):
+        return words.arrays, words.static
+    return encode_words(words), len(words)
 
 
 @functools.cache

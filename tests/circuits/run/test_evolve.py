@@ -10,7 +10,6 @@ import scipy.sparse
 from scipy.linalg import expm
 
 from adjoint import circuits as qc
-from adjoint.circuits._run.execute import execute
 from adjoint.solvers import SolveError
 from tests.circuits import random_inputs as rand
 from tests.circuits import reference as ref
@@ -125,16 +124,16 @@ def test_a_batch_of_durations_with_failed_samples():
 
 
 @pytest.mark.quick
-def test_new_values_and_new_lambdas_reuse_the_compiled_program():
+def test_new_values_and_new_lambdas_reuse_the_compiled_program(compilations):
     def z(slope, offset, duration):
         offset = jnp.asarray(offset)
         pulse = qc.Evolve([(lambda t, a: a * t + offset, X), (slope, X)], 0.0, duration, slope)
         return qc.expval(qc.Circuit(1, [pulse]), Z)
 
     z(0.1, 0.2, 0.3)
-    compiled = execute._cache_size()
+    compiled = len(compilations)
     assert z(0.7, -0.4, 1.5) == pytest.approx(np.cos(0.7 * 1.5**2 + 2 * 0.3 * 1.5), abs=1e-7)
-    assert execute._cache_size() == compiled
+    assert len(compilations) == compiled
 
 
 def test_a_narrow_pulse_is_not_stepped_over():

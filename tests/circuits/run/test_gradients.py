@@ -1,5 +1,7 @@
 """What can be differentiated, to what order, and at what cost."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,6 @@ import pytest
 from jax.extend.core import subjaxprs
 
 from adjoint import circuits as qc
-from adjoint.circuits._run import gate_run
 from adjoint.circuits._run import segments as _program
 from tests.circuits import random_inputs as rand
 from tests.circuits import reference as ref
@@ -143,21 +144,18 @@ def test_a_jacobian_in_chunks(backend, monkeypatch):
     assert max(stacks) < len(words)
 
 
-@pytest.fixture
-def sweeps(monkeypatch):
-    """For each reverse sweep traced: which angles it trains, and if it must go all the way."""
-    seen, undo = [], gate_run.undo_gates
-
-    def watched(call, *vectors, **plan):
-        seen.append((list(call.trained), call.to_start))
-        return undo(call, *vectors, **plan)
-
-    monkeypatch.setattr(gate_run, "undo_gates", watched)
-    jax.clear_caches()
-    return seen
+def reverse_sweeps(fn, *arguments):
+    program = jax.make_jaxpr(fn)(*arguments).jaxpr
+    return [eqn for eqn in equations(program) if eqn.primitive.name == "adjoint_gates_reversed"]
 
 
-def test_constant_gates_are_not_trained(sweeps):
+def trained_by_each_sweep(fn, *arguments):
+    """Which angles it trains, and whether it must go back to the first gate."""
+    calls = [eqn.params["call"] for eqn in reverse_sweeps(fn, *arguments)]
+    return [(list(call.gates.trained), call.to_start) for call in calls]
+
+
+def test_constant_gates_are_not_trained():
     def z(x, data, scale):
         gates = [
             qc.layer(qc.RY, data, wires=[0, 1]),
@@ -167,13 +165,12 @@ def test_constant_gates_are_not_trained(sweeps):
         return qc.expval(qc.Circuit(2, gates), scale * Z)
 
     arguments = jnp.ones(2), jnp.ones(2), 2.0
-    jax.eval_shape(jax.grad(jax.jit(z)), *arguments)
+    sweeps = trained_by_each_sweep(jax.grad(jax.jit(z)), *arguments)
     assert sweeps == [([0, 0, 0, 1, 0, 1, 0], False)]
-    jax.eval_shape(jax.grad(z, 2), *arguments)
-    assert len(sweeps) == 1
+    assert not reverse_sweeps(lambda scale: jax.grad(z, 2)(*arguments[:2], scale), 2.0)
 
 
-def test_many_measurements_share_one_sweep_of_every_rebound_angle(sweeps):
+def test_many_measurements_share_one_sweep_of_every_rebound_angle():
     circuit = qc.Circuit(2, [qc.RX(0.3, wires=0), qc.CRY(0.1, wires=[0, 1])])
 
     def loss(angles):
@@ -181,18 +178,11 @@ def test_many_measurements_share_one_sweep_of_every_rebound_angle(sweeps):
         results = qc.measure(circuit.with_angles(angles), wanted)
         return sum(leaf.real.sum() for leaf in jax.tree.leaves(results))
 
-    jax.eval_shape(jax.grad(loss), circuit.angles)
-    assert sweeps == [([1, 1], False)]
+    assert trained_by_each_sweep(jax.grad(loss), circuit.angles) == [([1, 1], False)]
 
 
-def test_the_sweep_stops_at_the_earliest_trained_gate(monkeypatch):
-    constant, scan, lengths = qc.hardware_efficient(np.ones((10, 6, 2))), jax.lax.scan, []
-
-    def watched(body, carry, xs, **options):
-        lengths.append(len(jax.tree.leaves(xs)[0]) * options.get("reverse", False))
-        return scan(body, carry, xs, **options)
-
-    monkeypatch.setattr(jax.lax, "scan", watched)
+def test_the_sweep_stops_at_the_earliest_trained_gate():
+    constant = qc.hardware_efficient(np.ones((10, 6, 2)))
 
     def stages_undone(place):
         def z(x):
@@ -200,9 +190,11 @@ def test_the_sweep_stops_at_the_earliest_trained_gate(monkeypatch):
             gates.insert(place, qc.RX(x, wires=0))
             return qc.expval(qc.Circuit(6, gates), Z, backend="xla")
 
-        lengths.clear()
-        jax.jit(jax.grad(z)).lower(0.1)
-        return sum(lengths)
+        (sweep,) = reverse_sweeps(jax.grad(z), 0.1)
+        call, operands = sweep.params["call"], [x.aval for x in sweep.invars[1:]]
+        undo = functools.partial(call.backend.on("cpu").backward, call.gates, call.to_start)
+        loops = equations(jax.make_jaxpr(undo)(*operands).jaxpr)
+        return sum(eqn.params["length"] for eqn in loops if eqn.primitive.name == "scan")
 
     first, middle, last = map(stages_undone, range(3))
     assert last < first / 5 < middle < 0.7 * first

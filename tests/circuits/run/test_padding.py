@@ -16,18 +16,6 @@ from tests.circuits.random_inputs import assert_close
 QUBITS = 5
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def note(event, duration, **_):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(note)
-
-
 def drawn(seed):
     rng = np.random.default_rng(seed)
     ops = rand.random_ops(rng, QUBITS)[: 6 + seed % 9]
