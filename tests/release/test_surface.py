@@ -1,7 +1,7 @@
 """A program written for an earlier release can still make every call.
 
-A changed default fails here too, so that none changes by accident. docs/saving.md says when one may:
-make an exception for it here, and say in CHANGELOG.md what users must do.
+A changed default fails here too, so that none changes by accident. docs/saving.md says when one
+may: make an exception for it here, and say in CHANGELOG.md what users must do.
 """
 
 import json
