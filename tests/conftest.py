@@ -1,6 +1,12 @@
-"""Settings for every test: float64 is available, and property tests are seeded."""
+"""Settings for every test: float64 is available, property tests are seeded, and XLA compiles fast.
+
+Most tests spend their time compiling a program that then runs once. XLA's older code generator,
+with LLVM's optimisations off, compiles a solve in a quarter of the time. `pytest --optimised`
+compiles as users do, and CI runs the tests that are marked `optimised` in that way.
+"""
 
 import gc
+import os
 
 import hypothesis
 import jax
@@ -15,9 +21,45 @@ gc.set_threshold(50_000)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+PROGRAMS_KEPT = 500
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised", action="store_true", help="compile with XLA's defaults, as users do"
+    )
+
+
+def _uses_older_generator(config):
+    # XLA aborts on a flag that it has dropped.
+    return not config.getoption("--optimised") and jax.__version_info__ < (0, 11)
+
+
+def pytest_configure(config):
+    if _uses_older_generator(config):
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+
+
+def pytest_collection_finish():
+    """The imported libraries live until the end, so the garbage collector need not scan them."""
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    optimised = item.config.getoption("--optimised") or item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+    # For the processes that the test starts.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not optimised)
+
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    """Thousands of live executables exhaust the process's memory maps."""
+def _release_compiled_programs(pytestconfig):
+    """Modules share compiled programs, but too many of them exhaust the process's memory maps.
+
+    The older generator takes a few maps for each program, and the default a few for each kernel.
+    """
     yield
-    jax.clear_caches()
+    programs = len(jax.devices()[0].client.live_executables())
+    if programs > PROGRAMS_KEPT or not _uses_older_generator(pytestconfig):
+        jax.clear_caches()
