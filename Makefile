@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix circuits/native/src/*.,cc h inc) circuits/cuda/src/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix circuits/native/src/*.,cc h inc))
 # One install serves both, since each builds the kernel, and mypy reads the integrations.
 TOOLS := $(VENV)/.with-test,lint
 PYTEST := $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal

@@ -19,6 +19,7 @@ from . import workloads
 
 # Memory moves this much at once, however little of it is wanted.
 _BURST_BYTES = 64
+H100_KERNEL = CudaKernel(shared_bytes=227 << 10)
 
 
 class Counts(NamedTuple):
@@ -69,7 +70,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     unstructured = workloads.unstructured(0, qubits=24)
     for work in workloads.layered(26), unstructured, workloads.qaoa(26), workloads.water():
-        found, whole = (count(work, CudaKernel(), from_zero) for from_zero in (True, False))
+        found, whole = (count(work, H100_KERNEL, from_zero) for from_zero in (True, False))
         print(
             f"| {work.name} | {found.transfers:.1f} | {found.hamiltonian_transfers} | "
             f"{found.stages} | {found.steps:.1f} | {whole.transfers:.0f} |",

@@ -1,36 +1,37 @@
-"""Builds the CUDA kernel from a checkout, and puts it, or its emulation, behind "native"."""
+"""The host emulation of the CUDA kernel as a stand-in for a card, and a way to choose a kernel."""
 
 import contextlib
-import ctypes
-import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from unittest import mock
 
-import jax
+from adjoint._gpu import build
+from adjoint._gpu.cards import Card
+from adjoint.circuits._base.ffi import register_handlers
+from adjoint.circuits._dispatch.backend import NATIVE_KERNELS, Native, xla_for
+from adjoint.circuits._dispatch.first_use import FirstUse
+from adjoint.circuits.cuda.backend import HANDLERS, SOURCES, CudaKernel
 
-from adjoint.circuits._dispatch.backend import NATIVE_KERNELS, Native
-from adjoint.circuits.cuda import _build
-from adjoint.circuits.cuda.backend import HANDLERS, CudaKernel
-
-
-def build_in_place() -> None:
-    """Where `pip install --editable` would put it, unless that is up to date."""
-    library = _build.SOURCES.with_name("_kernel.abi3" + sysconfig.get_config_var("SHLIB_SUFFIX"))
-    changed = max(source.stat().st_mtime for source in _build.SOURCES.iterdir())
-    if library.exists() and library.stat().st_mtime > changed:
-        return
-    if (nvcc := _build.find_nvcc()) is None:
-        raise FileNotFoundError("nvcc was not found. Put it on PATH, or set CUDA_HOME.")
-    _build.build_for_cards(nvcc, jax.ffi.include_dir(), library)
+EMULATED_CARD = Card("emulated H100", 90, 227 << 10, "no driver")
 
 
-def register(library: Path, platform: str) -> None:
-    """For "cpu", an emulation. A process can register one library for each platform."""
-    handlers = ctypes.CDLL(str(library))
-    for name in HANDLERS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handlers[name]), platform=platform)
+def host_compiler(_: Iterable[int] = (), flags: Iterable[str] = ("-O1",)) -> build.Compiler:
+    own = "-DADJOINT_EMULATE", "-fPIC", *flags, "-xc++"
+    return build.Compiler(("g++",), own, build.run(["g++", "--version"]), "the host")
+
+
+def load_emulation() -> Path:
+    """From the same cache as a card's build. A process can load only one build."""
+    library = build.built_library("circuits", SOURCES, host_compiler())
+    register_handlers(library, HANDLERS, "cpu")
+    return library
+
+
+def emulated_first_use() -> FirstUse:
+    """As on a card, but with the CPU for its platform."""
+    return FirstUse(xla_for("cpu"), "cpu", lambda: {EMULATED_CARD: ""}, host_compiler, 8)
 
 
 def as_native(kernel: CudaKernel, platform: str) -> contextlib.AbstractContextManager:
     """While this holds, calls that are traced take `kernel` as their native one, with no check."""
-    return mock.patch.dict(NATIVE_KERNELS, {platform: Native(lambda: kernel, automatic=True)})
+    return mock.patch.dict(NATIVE_KERNELS, {platform: Native(lambda _: kernel)})

@@ -1,18 +1,16 @@
 """`python -m benchmarks.gpu` builds the CUDA kernel, then checks and times both halves on a card.
 
-It runs from a bare checkout, with nvcc, jax, equinox, diffrax and numpy, and times whatever other
-peers are installed. Each step has a process of its own, so a crash or a hang costs only that step.
+It runs from a checkout that has the dependencies of `.[cuda]`, and times whatever other peers are
+installed. Each step has a process of its own, so a crash or a hang costs only that step. On a CPU,
+the host emulation of the kernel stands in for a card.
 """
 
 import argparse
 import functools
 import multiprocessing
 import os
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 # The steps, and peers with their own allocators, share the card.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -20,9 +18,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import jax.numpy as jnp
 
-from adjoint.circuits.cuda import _build
-
-from . import cuda_kernel, gpu_steps
+from . import gpu_steps
 from .gpu_steps import SELF_CHECK, STEPS, Setting
 from .harness import time_in_turn, time_once
 
@@ -35,20 +31,6 @@ def copy_bandwidth(small: bool) -> float:
     copy = functools.partial(jax.jit(jnp.negative), vector)
     time_once(copy)
     return 2 * vector.nbytes / time_in_turn({"copy": copy})["copy"]
-
-
-def build(emulation: Path | None) -> str | None:
-    """Why there is no kernel, if there is none."""
-    try:
-        if emulation is None:
-            cuda_kernel.build_in_place()
-        elif not emulation.exists():
-            _build.build_emulation(jax.ffi.include_dir(), emulation)
-    except subprocess.CalledProcessError as error:
-        return error.output
-    except OSError as error:
-        return str(error)
-    return None
 
 
 def run_apart(step: Callable[[], object], seconds: float) -> str | None:
@@ -72,7 +54,8 @@ def run_steps(names: Sequence[str], setting: Setting, deadline: float) -> list[s
         if left < _LEAST_STEP_SECONDS:
             left_out.append(name)
             continue
-        seconds = min(left, _MOST_STEP_SECONDS)
+        # The check has a limit of its own.
+        seconds = left if name == SELF_CHECK else min(left, _MOST_STEP_SECONDS)
         fault = run_apart(functools.partial(gpu_steps.run, name, setting, seconds), seconds)
         if fault and time.monotonic() >= deadline:
             left_out.append(name)
@@ -90,23 +73,18 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", help=f"by default: {' '.join(STEPS)}")
     parser.add_argument("--seconds", type=float, default=560, help="the limit for all of it")
     parser.add_argument("--small", action="store_true", help="small sizes, which suit a CPU")
-    parser.add_argument("--emulation", type=Path, help="for a CPU, a host build of the kernel")
     options = parser.parse_args()
     deadline, on_cpu = time.monotonic() + options.seconds, jax.default_backend() == "cpu"
     if unknown := [name for name in options.steps if name not in STEPS]:
         parser.error(f"There is no step {unknown[0]!r}. The steps are {', '.join(STEPS)}.")
     if on_cpu and not options.small:
         parser.error('JAX finds no GPU. Run pip install ".[cuda]", or pass --small.')
-    with tempfile.TemporaryDirectory() as folder:
-        emulation = (options.emulation or Path(folder, "kernel.so")).resolve() if on_cpu else None
-        failures = [f"The kernel was not built: {why}"] if (why := build(emulation)) else []
-        setting = Setting(options.small, not failures, emulation, copy_bandwidth(options.small))
-        print(
-            f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, "
-            f"copy bandwidth {setting.bandwidth / 1e9:.0f} GB/s\n",
-            *failures,
-        )
-        failures += run_steps(options.steps or list(STEPS), setting, deadline)
+    setting = Setting(options.small, True, on_cpu, copy_bandwidth(options.small))
+    print(
+        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, "
+        f"copy bandwidth {setting.bandwidth / 1e9:.0f} GB/s\n"
+    )
+    failures = run_steps(options.steps or list(STEPS), setting, deadline)
     if failures:
         raise SystemExit("\n".join(["", *failures]))
 

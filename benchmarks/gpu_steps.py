@@ -1,20 +1,20 @@
 """The steps of `python -m benchmarks.gpu`. Each checks its contenders, and prints their rows."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adjoint.circuits._dispatch import self_check
-from adjoint.circuits._dispatch.backend import NATIVE_KERNELS
-from adjoint.circuits.cuda.backend import CudaKernel, find_kernel
+from adjoint.circuits._dispatch.backend import XLA
+from adjoint.circuits._dispatch.first_use import FirstUse
+from adjoint.circuits.cuda.backend import CudaKernel
 
 from . import classifier, contenders, cuda_kernel, gpu_odes, plain_jax, workloads
 from .contenders import Contender
@@ -32,8 +32,8 @@ class Setting(NamedTuple):
     small: bool
     kernel: bool
     """Whether there is a CUDA kernel to time."""
-    emulation: Path | None
-    """On a CPU, its build for the host."""
+    emulation: bool
+    """Whether that is its build for the host."""
     bandwidth: float
 
 
@@ -44,6 +44,10 @@ class Bench:
         self.last_start = time.monotonic() + 0.6 * seconds
         self.platform = "cpu" if setting.emulation else "cuda"
         self.kernel_name = "adjoint, emulated kernel" if setting.emulation else "adjoint, kernel"
+        self.first_use = cuda_kernel.emulated_first_use() if setting.emulation else FirstUse(XLA)
+
+    def find_kernel(self) -> CudaKernel:
+        return self.first_use.find(insisted=True)
 
     def qubits(self, on_a_card: int) -> int:
         return on_a_card // 4 if self.setting.small else on_a_card
@@ -112,11 +116,10 @@ def _on_cpu(compute: Callable[[], object]) -> object:
 
 
 def check_kernel(bench: Bench) -> None:
-    """As at a user's first call with `backend="native"`."""
-    if bench.setting.kernel:
-        emulated = functools.partial(self_check.checked, CudaKernel(), "cpu")
-        seconds, _ = time_once(emulated if bench.setting.emulation else NATIVE_KERNELS["cuda"].find)
-        _row(SELF_CHECK, bench.kernel_name, "agrees with XLA", "", "", "", show_seconds(seconds))
+    """As at a user's first call. The kernel is built and checked, unless the cache has it."""
+    seconds, _ = time_once(bench.find_kernel)
+    said = str(bench.first_use.verdict)
+    _row(SELF_CHECK, bench.kernel_name, said, "", "", "", show_seconds(seconds))
 
 
 def _lightning(work: workloads.Workload, dtype: type) -> dict[str, Contender]:
@@ -169,10 +172,12 @@ def tiles(bench: Bench) -> None:
 
         return call
 
-    others = [CudaKernel(thread_bits=bits) for bits in (7, 9)]
-    others += [CudaKernel(run_bytes=size) for size in (32, 128)]
-    others += [CudaKernel(most_blocks=count) for count in (512, 8192)]
-    for kernel in [CudaKernel(), *others] if bench.setting.kernel else []:
+    if not bench.setting.kernel:
+        return
+    changes = [{}, *({"thread_bits": bits} for bits in (7, 9))]
+    changes += [{"run_bytes": size} for size in (32, 128)]
+    changes += [{"most_blocks": count} for count in (512, 8192)]
+    for kernel in (dataclasses.replace(bench.find_kernel(), **change) for change in changes):
         sizes = f"{kernel.most_blocks} blocks of {2**kernel.thread_bits}"
         field[f"{bench.kernel_name}, {sizes}, runs of {kernel.run_bytes} B"] = contender(kernel)
     bench.compare_circuits(work.name, 2**work.qubits, np.float32, field)
@@ -214,13 +219,9 @@ STEPS: dict[str, Callable[[Bench], None]] = {
 def run(name: str, setting: Setting, seconds: float) -> None:
     """The whole of a step's process."""
     jax.config.update("jax_enable_x64", True)
-    bench, unchecked = Bench(setting, seconds), contextlib.nullcontext()
-    if setting.kernel and setting.emulation:
-        cuda_kernel.register(setting.emulation, "cpu")
-    # Every result is compared anyway, so only one step pays for the self-check.
+    bench, chosen = Bench(setting, seconds), contextlib.nullcontext()
     if setting.kernel and name != SELF_CHECK:
-        kernel = CudaKernel() if setting.emulation else find_kernel()
-        unchecked = cuda_kernel.as_native(kernel, bench.platform)
-    with unchecked:
+        chosen = cuda_kernel.as_native(bench.find_kernel(), bench.platform)
+    with chosen:
         STEPS[name](bench)
     raise SystemExit(int(bench.failed))

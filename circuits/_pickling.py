@@ -83,7 +83,10 @@ store_constant(
     lambda data: Operations(Operation(*row) for row in data["rows"]),
 )
 store_constant(
-    "adjoint.circuits.BackendInfo", BackendInfo, BackendInfo._asdict, lambda d: BackendInfo(**d)
+    "adjoint.circuits.BackendInfo",
+    BackendInfo,
+    lambda info: info._asdict() | vars(info),
+    lambda data: BackendInfo(**data),
 )
 store(
     "adjoint.circuits.Unfixed",

@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def build_with(folder, compiler, insist):
-    """An nvcc that always fails is first on PATH."""
+    """An nvcc that leaves a mark is first on PATH."""
     pytest.importorskip("setuptools", minversion="77")
-    (nvcc := folder / "nvcc").write_text("#!/bin/sh\necho unsupported GNU version; exit 1\n")
+    (nvcc := folder / "nvcc").write_text('#!/bin/sh\ntouch "$0.ran"\n')
     nvcc.chmod(0o755)
     settings = {"CC": compiler, "CXX": compiler, "ADJOINT_REQUIRE_KERNEL": insist}
     settings["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
@@ -34,10 +34,12 @@ def test_a_build_with_no_compiler(insist, tmp_path):
     assert build.returncode == int(insist), build.stderr
 
 
-def test_an_nvcc_that_fails_is_quoted_and_does_not_stop_the_build(tmp_path):
+def test_an_install_builds_no_cuda(tmp_path):
     build = build_with(tmp_path, "true", "1")
-    assert "unsupported GNU version" in build.stderr
     assert build.returncode == 0, build.stderr
+    assert "adjoint.circuits.native._kernel" in build.stdout
+    assert "adjoint.circuits.cuda" not in build.stdout
+    assert not (tmp_path / "nvcc.ran").exists()
 
 
 @pytest.fixture
@@ -68,3 +70,7 @@ def test_a_clone_with_no_symbolic_links_installs(clone):
         (clone / "adjoint" / name).write_text(f"../{name}")  # as git does on Windows
     subprocess.run([sys.executable, "setup.py", "build_py", "-d", "lib"], cwd=clone, check=True)
     assert "Install a C++17 compiler" in why_no_kernel(clone / "lib")
+    sources = (
+        sorted(os.listdir(root / "circuits/cuda/src")) for root in (ROOT, clone / "lib/adjoint")
+    )
+    assert next(sources) == next(sources), "The CUDA kernel is built from these at first use."

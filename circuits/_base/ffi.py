@@ -1,6 +1,7 @@
 """Loads a compiled kernel, and registers its handlers with XLA."""
 
 import ctypes
+import functools
 import importlib.util
 import sys
 from collections.abc import Iterable
@@ -28,13 +29,18 @@ def load_handlers(
             )
         return f"it was not built when adjoint was installed. {remedy}"
     try:
-        library = ctypes.CDLL(spec.origin)
-        # Start the platform first. A handler that it rejects is then an error that can be
-        # caught; before, it would break that platform for the whole process.
-        jax.local_devices(backend=platform)
-        target = "CUDA" if platform == "cuda" else platform
-        for name in names:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform=target)
+        return register_handlers(Path(spec.origin), tuple(names), platform)
     except (OSError, AttributeError, RuntimeError) as error:
         return f"it does not load with JAX {jax.__version__} ({error}). {remedy}"
+
+
+@functools.cache
+def register_handlers(path: Path, names: tuple[str, ...], platform: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    # Start the platform first. A handler that it rejects is then an error that can be caught;
+    # before, it would break that platform for the whole process.
+    jax.local_devices(backend=platform)
+    target = "CUDA" if platform == "cuda" else platform
+    for name in names:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform=target)
     return library

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+
+from adjoint._tracing.placement import default_device
 
 from .._base.ffi import KernelUnavailable
 from .._base.memory import check_fits
@@ -16,23 +18,34 @@ from .._kernel.interface import Kernel
 from .._xla import tuning
 from .._xla.backend import XlaKernel
 from ..native import backend as native
-from .self_check import checked_cuda_kernel
+
+if TYPE_CHECKING:
+    from adjoint._gpu.check import Verdict
+
+    from .first_use import FirstUse
 
 BackendName = Literal["auto", "native", "xla"]
 
 
 class Native(NamedTuple):
-    find: Callable[[], Kernel]
-    """Raises `KernelUnavailable`, with the cause and the remedy."""
-    automatic: bool
-    """Whether `backend="auto"` takes it, as well as `backend="native"`. If not, it is looked for
-    only once a program is lowered for its platform."""
+    find: Callable[[bool], Kernel]
+    """Told whether the user insisted on it. Raises `KernelUnavailable`, with cause and remedy."""
+    built_at_first_use: bool = False
+    """If so, it is looked for only once a call is known to run on its platform."""
+    verdict: Callable[[], "Verdict | None"] = lambda: None
+    """Of its check against XLA, after `find`."""
+
+
+@functools.cache
+def _cuda() -> "FirstUse":
+    from .first_use import FirstUse  # only a machine with a card pays for this import
+
+    return FirstUse(fallback=XLA)
 
 
 NATIVE_KERNELS = {
-    "cpu": Native(native.find_kernel, automatic=True),
-    # It has never run on a card, so it must be asked for, and first agree with XLA there.
-    "cuda": Native(checked_cuda_kernel, automatic=False),
+    "cpu": Native(lambda _: native.find_kernel()),
+    "cuda": Native(lambda insisted: _cuda().find(insisted), True, lambda: _cuda().verdict),
 }
 """By JAX's name for the platform, as in `jax.export`. Every other platform runs on XLA."""
 
@@ -52,28 +65,60 @@ class Backend:
     insisted: bool = False
     mesh: Mesh | None = None
     """The devices that the state is split over."""
+    automatic: bool = False
+    """Whether to take a kernel that is built at first use, if it proves itself."""
 
-    def on(self, platform: str | None) -> Kernel:
+    def on(self, platform: str | None, exporting: bool = False) -> Kernel:
+        """An exported program may run on another machine, which has no build of ours."""
         for own, kernel in self.kernels:
             if own == platform:
                 return kernel
-        if not self.insisted:
-            return xla_for(platform)
-        if platform in NATIVE_KERNELS:
-            return NATIVE_KERNELS[platform].find()
-        raise ValueError(
-            f'backend="native" runs on {" and ".join(NATIVE_KERNELS)} only, but this program is '
-            'being compiled for another platform. Pass backend="auto".'
-        )
+        row = NATIVE_KERNELS.get(platform or "")
+        if self.insisted:
+            return _insist(row, platform)
+        if (
+            row
+            and row.built_at_first_use
+            and self.automatic
+            and not exporting
+            and _is_here(platform)
+        ):
+            try:
+                return row.find(False)
+            except KernelUnavailable as error:
+                _warn_once(str(error))
+        return xla_for(platform)
 
     def check_fits(
         self, qubits: int, dtype: DTypeLike, purpose: str, *, gradient: bool, samples: int = 1
     ) -> None:
         """XLA holds each vector twice, and up to one more in matrices, indices and products."""
-        in_place = self.insisted or dict(self.kernels).get(_default_platform(), XLA).in_place
+        in_place = self.insisted or self.on(_default_platform()).in_place
         vectors = 2 if gradient else 1
         states = vectors if in_place else 2 * vectors + 1
         check_fits(qubits, dtype, samples * states, purpose, self.mesh)
+
+
+def _insist(row: Native | None, platform: str | None) -> Kernel:
+    if row is None:
+        raise ValueError(
+            f'backend="native" runs on {" and ".join(NATIVE_KERNELS)} only, but this program is '
+            'being compiled for another platform. Pass backend="auto".'
+        )
+    if not _is_here(platform):
+        raise KernelUnavailable(
+            f"The {platform} kernel is built for the card that runs it, and JAX finds no such "
+            'card here. Pass backend="auto".'
+        )
+    return row.find(True)
+
+
+def _is_here(platform: str | None) -> bool:
+    """A program can be lowered for a platform that this machine lacks."""
+    try:
+        return bool(jax.local_devices(backend=platform))
+    except RuntimeError:
+        return False
 
 
 def platform_of(device: jax.Device) -> str:
@@ -84,7 +129,7 @@ def platform_of(device: jax.Device) -> str:
 
 
 def _default_platform() -> str:
-    return platform_of(jax.devices()[0])
+    return platform_of(default_device())
 
 
 @functools.cache
@@ -97,29 +142,59 @@ def choose_backend(name: BackendName) -> Backend:
         raise ValueError(f'backend={name!r} is not known. Pass "auto", "native" or "xla".')
     kernels = []
     for platform, row in NATIVE_KERNELS.items():
-        if name != "xla" and row.automatic:
+        if name != "xla" and not row.built_at_first_use:
             try:
-                kernels.append((platform, row.find()))
+                kernels.append((platform, row.find(name == "native")))
             except KernelUnavailable as error:
                 if platform == _default_platform():
                     if name == "native":
                         raise
                     _warn_once(str(error))
-    return Backend(tuple(kernels), insisted=name == "native")
+    return Backend(tuple(kernels), insisted=name == "native", automatic=name == "auto")
 
 
-class BackendInfo(NamedTuple):
+class _Choice(NamedTuple):
     backend: Literal["native", "xla"]
     detail: str
-    """The kernel's instruction set, or why XLA is used."""
+    """What the kernel was built for and how its check went, or why XLA is used."""
+
+
+class BackendInfo(_Choice):
+    """It unpacks as a pair. The figures of the check are attributes only."""
+
+    agrees: bool | None = None
+    kernel_seconds: float | None = None
+    xla_seconds: float | None = None
+
+    def __new__(cls, backend: Literal["native", "xla"], detail: str, **check: object) -> Self:
+        info = super().__new__(cls, backend, detail)
+        vars(info).update(check)
+        return info
 
 
 def backend_info() -> BackendInfo:
-    """Which path `backend="auto"` takes on JAX's default device."""
-    row = NATIVE_KERNELS.get(_default_platform())
-    if row is None or not row.automatic:
-        return BackendInfo("xla", f"The default device is a {jax.default_backend().upper()}.")
+    """Which path `backend="auto"` takes on JAX's default device, as a pair `(backend, detail)`.
+
+    `backend` is `"native"` or `"xla"`. `detail` says what the kernel was built for, or why XLA is
+    used.
+
+    On an NVIDIA GPU this builds the CUDA kernel and checks it against XLA, unless the cache has the
+    result. The attribute `agrees` then says whether the two gave the same numbers, and
+    `kernel_seconds` and `xla_seconds` are their times for one gradient. Each is `None` if it was
+    not measured.
+    """
+    if (row := NATIVE_KERNELS.get(_default_platform())) is None:
+        return BackendInfo("xla", f"The default device is a {default_device().platform.upper()}.")
     try:
-        return BackendInfo("native", row.find().name)
+        choice = _Choice("native", row.find(False).name)
     except KernelUnavailable as error:
-        return BackendInfo("xla", str(error))
+        choice = _Choice("xla", str(error))
+    if (verdict := row.verdict()) is None:
+        return BackendInfo(*choice)
+    return BackendInfo(
+        choice.backend,
+        f"{choice.detail}: it {verdict}" if choice.backend == "native" else choice.detail,
+        agrees=verdict.agrees,
+        kernel_seconds=verdict.kernel_seconds,
+        xla_seconds=verdict.xla_seconds,
+    )

@@ -52,7 +52,8 @@ def define_primitive(
     def lower_on(
         platform: str | None, context: mlir.LoweringRuleContext, *operands: object, call: _Call
     ) -> PyTree:
-        rule = functools.partial(lower, call.backend.on(platform), call=call)
+        exporting = context.module_context.lowering_parameters.for_export
+        rule = functools.partial(lower, call.backend.on(platform, exporting), call=call)
         if not any(getattr(result, "size", 1) for result in context.avals_out):  # an empty batch
             rule = functools.partial(_empty, context.avals_out, multiple_results)
         # A kernel is traced now, outside any `jax.enable_x64` that the call was made in.

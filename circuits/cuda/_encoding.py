@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from .._base.bits import bits_of, mask_of, submasks
 from .._gates.parts import Form, Kind
-from .._plan.blocks import BlockList
+from .._kernel.interface import GateSpec
 from .._plan.passes import Pass
 from ._geometry import Cells, Geometry, filled
-from ._records import NONE, Encoded, Launch, Records
+from ._records import NONE, Encoded, Records, Sums
 from ._steps import Renaming, Round, Wide
 from ._tiling import TiledStage, free_matrices, plan_tiles
 
@@ -22,43 +22,40 @@ _StepKind = enum.IntEnum("_StepKind", "ROUND LEVELS DENSE DIAGONAL", start=0)
 _ACTIONS = {Form.REAL: _Action.REAL, Form.IMAGINARY: _Action.IMAGINARY}
 
 
-def encode_forward(blocks: BlockList, geometry: Geometry, from_zero: bool) -> Encoded:
-    stages = plan_tiles(blocks, geometry, from_zero, frozenset())
-    writer = _Writer(geometry, b"", backward=False)
-    launches = [writer.add_stage(stage)._replace(more=()) for stage in stages]
+def encode_forward(gates: GateSpec, geometry: Geometry, room: int | None = None) -> Encoded:
+    """With `room`, the padded number of entries, the plan's sizes are padded too."""
+    blocks = gates.blocks
+    stages = plan_tiles(blocks, geometry, gates.from_zero, frozenset(), bool(room))
+    writer = _Writer(Records(blocks.qubits, geometry, room), b"", backward=False)
+    for stage in stages:
+        writer.add_stage(stage)
+    plan, sizes = writer.records.finish(0, writer.passes)
     asleep = (stages[-1].inner | stages[-1].outer).bit_count() < blocks.qubits
-    return writer.finish(blocks, asleep, launches)
+    return Encoded(plan, sizes._replace(clears=gates.from_zero if room else asleep))
 
 
-def encode_backward(
-    blocks: BlockList, geometry: Geometry, from_zero: bool, trained: bytes, to_start: bool
-) -> Encoded:
+def encode_backward(gates: GateSpec, geometry: Geometry, room: int | None = None) -> Encoded:
     """Unless the sweep must go back `to_start`, all before the first trained step is left out."""
-    writer = _Writer(geometry, trained, backward=True)
-    stages, started = [], to_start
-    for stage in plan_tiles(blocks, geometry, from_zero, free_matrices(blocks, trained)):
+    blocks, free = gates.blocks, free_matrices(gates.blocks, gates.trained)
+    writer = _Writer(Records(blocks.qubits, geometry, room), gates.trained, backward=True)
+    stages, started = [], gates.to_start
+    for stage in plan_tiles(blocks, geometry, gates.from_zero, free, bool(room)):
         steps = []
         for step in stage.steps:
             if started := started or any(map(writer.is_trained, step.passes)):
                 steps.append(step)
         if steps:
             stages.append(stage._replace(steps=steps))
-    launches = [writer.add_stage(stage) for stage in reversed(stages)]
-    return writer.finish(blocks, writer.total_count, launches)
-
-
-def scratch_widths(encoded: Encoded) -> tuple[int, int]:
-    """The coefficients for each row of entries, and backward the totals for each costate."""
-    _, _, passes, _, totals = encoded.header
-    return 4 * passes, totals
+    for stage in reversed(stages):
+        writer.add_stage(stage)
+    return writer.records.finish(geometry.most_sums, writer.passes)
 
 
 class _Writer:
     """Holds what all stages share: the records, and the passes with their sums."""
 
-    def __init__(self, geometry: Geometry, trained: bytes, backward: bool) -> None:
-        self.geometry, self.trained, self.backward = geometry, trained, backward
-        self.records = Records()
+    def __init__(self, records: Records, trained: bytes, backward: bool) -> None:
+        self.records, self.trained, self.backward = records, trained, backward
         self.passes: list[Sequence[int]] = []
         self.total_count = 0
 
@@ -78,18 +75,13 @@ class _Writer:
         self.passes.append((self.records.add("IHH", factors), len(factors), size, total))
         return len(self.passes) - 1, total
 
-    def add_stage(self, stage: TiledStage) -> Launch:
-        return _StageWriter(self, stage).launch()
-
-    def finish(self, blocks: BlockList, last: int, launches: list[Launch]) -> Encoded:
-        passes = self.records.add("4I", self.passes)
-        header = blocks.qubits, passes, len(self.passes), blocks.entry_count, last
-        return Encoded(self.records.array(), header, launches)
+    def add_stage(self, stage: TiledStage) -> None:
+        _StageWriter(self, stage).add_launch()
 
 
 class _StageWriter:
     def __init__(self, writer: _Writer, stage: TiledStage) -> None:
-        self.writer, self.stage, self.geometry = writer, stage, writer.geometry
+        self.writer, self.stage, self.geometry = writer, stage, writer.records.geometry
         self.width = self.geometry.padded(stage.inner.bit_count())
         self.tile = (1 << self.width) - 1
         self.cells = Cells(self.geometry, self.width)
@@ -104,9 +96,9 @@ class _StageWriter:
         )
         # The cotangents of wide matrices follow the warps' sums, in a part's row.
         self.partial_count = self.sum_count
-        self.matrices: list[int] = []
+        self.matrices: list[Sequence[int]] = []
 
-    def launch(self) -> Launch:
+    def add_launch(self) -> None:
         stage, records = self.stage, self.writer.records
         steps = []
         for step in stage.steps[:: -1 if self.writer.backward else 1]:
@@ -118,18 +110,10 @@ class _StageWriter:
             else:
                 steps.append(self._round(step) if isinstance(step, Round) else self._wide(step))
         offsets = [1 << bit for bit in bits_of(stage.inner)]
-        return Launch(
-            records.add_tile(
-                self.geometry, offsets, stage.outer, self._staged(stage.fresh), self.cells
-            ),
-            records.add("20I", steps),
-            len(steps),
-            self.width - self.geometry.register_bits,
-            stage.outer.bit_count(),
-            self.sum_count,
-            self.partial_count,
-            (self.first_total, self.partial_count, len(self.matrices) // 3, *self.matrices),
-        )
+        items = records.add("20I", steps), len(steps)
+        matrices = records.add("3I", self.matrices)
+        sums = Sums(self.sum_count, self.partial_count, self.first_total, matrices)
+        records.add_launch(offsets, stage.outer, self._staged(stage.fresh), self.cells, items, sums)
 
     def _place(self, bit: int) -> int:
         return self.places.get(bit, _ASLEEP)
@@ -212,8 +196,8 @@ class _StageWriter:
             first, first_sum = block.first_entry, NONE
             if self.writer.is_trained(step.one):
                 first_sum = self.partial_count
-                self.matrices += first_sum, first, block.entry_count
                 self.partial_count += 2 * block.entry_count
+                self.matrices.append((first_sum, self.partial_count, first))
             moves = [1 << bit for _, bit in inner]
         else:
             kind, (first, first_sum) = _StepKind.LEVELS, self._add_pass(step.one)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from .._base.bits import bits_of
 
 WARP_BITS = 5
-MOST_THREAD_BITS = 9
+_MOST_THREAD_BITS = 9
 # What a thread holds of a vector, and also the width of shared memory's 32 banks.
 _ROW_BYTES = 128
-# With two tiles of 32 KiB, this is within the 99 KiB that sm_86 and sm_89 give a block.
+# The shared memory that is kept for sums, beside a tile of the state and one of a costate.
 _SUM_BYTES = 32 << 10
 # Each bit of a tile's index moves an amplitude to other banks by its own vector. They differ as
 # far as they can, so that whichever bits are in registers, the rest still reach every bank.
@@ -27,6 +27,7 @@ class Geometry(NamedTuple):
     """A block has two to this power of threads, unless the state is too small for so many."""
     run_bytes: int
     """Tiles are gathered in contiguous runs of at least this length."""
+    least_thread_bits: int = WARP_BITS
 
     @property
     def register_bits(self) -> int:
@@ -46,8 +47,23 @@ class Geometry(NamedTuple):
         return _SUM_BYTES // (self.amplitude_bytes // 2) >> self.thread_bits - WARP_BITS
 
     def padded(self, bits: int) -> int:
-        """The bits of a tile that holds so many of a state's. A block is at least a warp."""
-        return max(bits, WARP_BITS + self.register_bits)
+        """The bits of a tile that holds so many of a state's. The rest are left empty."""
+        return max(bits, self.least_thread_bits + self.register_bits)
+
+    def widened(self, bits: int) -> "Geometry":
+        """With room in a tile for a matrix on so many wires."""
+        return self._replace(thread_bits=max(self.thread_bits, bits - self.register_bits))
+
+    def uniform(self, qubits: int) -> "Geometry":
+        """With as many threads in every launch, however few wires its stage stores."""
+        bits = self.padded(min(qubits, self.tile_bits))
+        return self._replace(least_thread_bits=bits - self.register_bits)
+
+
+def most_thread_bits(shared_bytes: int) -> int:
+    """Of the largest block whose two tiles and sums fit in so much shared memory."""
+    threads = (shared_bytes - _SUM_BYTES) // (2 * _ROW_BYTES)
+    return min(threads.bit_length() - 1, _MOST_THREAD_BITS)
 
 
 class Cells:
@@ -89,7 +105,7 @@ class Cells:
     def layout(self, threads: Sequence[int], registers: Sequence[int]) -> list[int]:
         """The `Layout` of src/plan.h, from the bits of the tile that each of the two stands for."""
         own, held = ([self.vector(1 << bit) for bit in bits] for bits in (threads, registers))
-        return [*filled(own, MOST_THREAD_BITS), self.base, 0, 0, *filled(held, 4)]
+        return [*filled(own, _MOST_THREAD_BITS), self.base, 0, 0, *filled(held, 4)]
 
     def in_order(self) -> list[int]:
         """The layout in which the threads take the tile's lowest bits."""

@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .._base.bits import mask_of
 from .._base.pauli_words import Word
 from ._geometry import Cells, Geometry
-from ._records import Encoded, Launch, Records
+from ._records import Encoded, Records, Sums
 
 # A pass looks past at most this many flips that it cannot take, so planning is linear.
 _LOOK_AHEAD = 512
@@ -63,31 +65,36 @@ def plan_words(words: tuple[Word, ...], qubits: int, geometry: Geometry) -> list
     return passes
 
 
-def encode_sum(words: Sequence[Word], qubits: int, geometry: Geometry, conjugate: bool) -> Encoded:
-    """The last pass also sums the energy."""
-    records, passes = Records(), plan_words(tuple(words), qubits, geometry)
-    launches = [_add_pass(records, words, qubits, geometry, one)[0] for one in passes]
-    launches[-1] = launches[-1]._replace(sum_count=1, partial_count=1)
-    return Encoded(records.array(), (qubits, len(words), conjugate), launches)
+def encode_sum(
+    words: Sequence[Word], qubits: int, geometry: Geometry, room: int | None = None
+) -> Encoded:
+    """The last pass also sums the energy. With `room`, the plan's sizes are padded."""
+    records = Records(qubits, geometry, room)
+    *others, last = plan_words(tuple(words), qubits, geometry)
+    for one in others:
+        _add_pass(records, words, one, Sums())
+    _add_pass(records, words, last, Sums(1, 1))
+    return records.finish(1)
 
 
 def encode_overlaps(
-    words: Sequence[Word], qubits: int, geometry: Geometry, conjugate: bool
-) -> tuple[Encoded, list[int]]:
-    """The plan, and the order in which it gives the words' overlaps."""
-    records, launches, order = Records(), [], []
+    words: Sequence[Word], qubits: int, geometry: Geometry, room: int | None = None
+) -> tuple[Encoded, np.ndarray]:
+    """The plan, and each word's column in its result. Padding has a column beyond the last."""
+    records, order = Records(qubits, geometry, room), list[int]()
     for basis, members in plan_words(tuple(words), qubits, geometry):
         for start in range(0, len(members), geometry.most_sums):
-            one = WordPass(basis, members[start : start + geometry.most_sums])
-            launch, own = _add_pass(records, words, qubits, geometry, one)
-            launches.append(launch._replace(sum_count=len(own), partial_count=len(own)))
-            order += own
-    return Encoded(records.array(), (qubits, len(words), conjugate), launches), order
+            own = members[start : start + geometry.most_sums]
+            sums = Sums(len(own), len(own), len(order))
+            order += _add_pass(records, words, WordPass(basis, own), sums)
+    columns = np.full(room or len(words), room or len(words), np.int32)
+    columns[order] = np.arange(len(order))
+    return records.finish(geometry.most_sums), columns
 
 
-def _add_pass(
-    records: Records, words: Sequence[Word], qubits: int, geometry: Geometry, one: WordPass
-) -> tuple[Launch, list[int]]:
+def _add_pass(records: Records, words: Sequence[Word], one: WordPass, sums: Sums) -> list[int]:
+    """Returns the words, in the order that the kernel takes them."""
+    qubits, geometry = records.qubits, records.geometry
     leading = [vector.bit_length() - 1 for vector in one.basis]
     outer = [bit for bit in range(qubits) if bit not in leading]
     width = geometry.padded(len(leading))
@@ -105,9 +112,9 @@ def _add_pass(
         (cells.vector(flip), _signs(z, held), odd, records.add("QII", own), len(own))
         for (flip, z, odd), own in bundles.items()
     ]
-    tile = records.add_tile(geometry, one.basis, mask_of(outer), 0, cells)
-    launch = Launch(tile, records.add("IHHII", rows), len(rows), thread_bits, len(outer), 0, 0)
-    return launch, [number for own in bundles.values() for _, number, _ in own]
+    items = records.add("IHHII", rows), len(rows)
+    records.add_launch(one.basis, mask_of(outer), 0, cells, items, sums)
+    return [number for own in bundles.values() for _, number, _ in own]
 
 
 def _signs(z: int, held: int) -> int:

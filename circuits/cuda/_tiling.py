@@ -10,11 +10,12 @@ from .._plan.blocks import Block, BlockList
 from .._plan.light_cone import plan_phases, without_swaps
 from .._plan.passes import Pass, fuse_chains
 from .._plan.stages import Footprint, Stage, plan_stages
-from ._geometry import MOST_THREAD_BITS, Geometry
+from ._geometry import Geometry
 from ._steps import Step, plan_steps, worth
 
 # From here on a pass over the state takes long enough to pay for more planning.
 _LARGE_FROM_QUBITS = 22
+_HURRY_QUBITS = 4
 # By a count of instructions, an H100 runs about this many gates while it moves a stage's bytes.
 _GATHER_WORTH = 14
 
@@ -44,13 +45,19 @@ def free_matrices(blocks: BlockList, trained: bytes) -> frozenset[int]:
 
 @functools.lru_cache(maxsize=64)
 def plan_tiles(
-    blocks: BlockList, geometry: Geometry, from_zero: bool, free: frozenset[int]
+    blocks: BlockList,
+    geometry: Geometry,
+    from_zero: bool,
+    free: frozenset[int],
+    hurried: bool = False,
 ) -> list[TiledStage]:
-    """There is at least one stage. From |0...0>, a wire is not stored until a gate moves it."""
-    geometry = _wide_enough(blocks, geometry)
+    """There is at least one stage. From |0...0>, a wire is not stored until a gate moves it.
+
+    A `hurried` plan may run only once, so it is searched only where a stage takes much longer.
+    """
     everything = (1 << blocks.qubits) - 1
     run = (1 << geometry.run_bits) - 1 & everything
-    large = blocks.qubits >= _LARGE_FROM_QUBITS
+    large = blocks.qubits >= _LARGE_FROM_QUBITS + _HURRY_QUBITS * hurried
     passes = _fused(without_swaps(blocks.blocks) if from_zero else blocks.blocks, free)
     footprints = [Footprint(one.moves, one.support, one.moves, worth(one)) for one in passes]
     plan = functools.partial(
@@ -73,14 +80,9 @@ def plan_tiles(
     return stages
 
 
-def _wide_enough(blocks: BlockList, geometry: Geometry) -> Geometry:
-    widest = max((block.moves.bit_count() for block in blocks.blocks), default=0)
-    if widest > (most := MOST_THREAD_BITS + geometry.register_bits):
-        raise ValueError(
-            f"The circuit has a matrix on {widest} wires, but in this precision the CUDA kernel's "
-            f'largest tile holds {most}. Pass backend="xla".'
-        )
-    return geometry._replace(thread_bits=max(geometry.thread_bits, widest - geometry.register_bits))
+def widest_move(blocks: BlockList) -> int:
+    """The most wires that one block needs in a tile."""
+    return max((block.moves.bit_count() for block in blocks.blocks), default=0)
 
 
 def _fused(blocks: Sequence[Block], free: frozenset[int]) -> list[Pass]:

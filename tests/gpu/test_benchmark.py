@@ -1,6 +1,6 @@
 """`python -m benchmarks.gpu` reports what goes wrong, and goes on.
 
-tests/circuits/cuda/test_emulation.py runs the command itself.
+tests/circuits/cuda/test_first_use.py runs the command itself.
 """
 
 import functools
@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import gpu, gpu_steps
 
-SETTING = gpu_steps.Setting(small=True, kernel=True, emulation=None, bandwidth=1e9)
+SETTING = gpu_steps.Setting(small=True, kernel=True, emulation=False, bandwidth=1e9)
 
 
 def right():

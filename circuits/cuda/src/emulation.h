@@ -5,6 +5,7 @@
 //
 //   ADJOINT_THREAD_ORDER   0 takes blocks, warps and threads upward, 1 downward, others shuffle
 //   ADJOINT_SKIP_BARRIER   "file.h:line" leaves that barrier out, to test the tests
+//   ADJOINT_SHARED_BYTES   the shared memory that the card gives a block; by default an H100's
 #pragma once
 
 #include <ucontext.h>
@@ -34,8 +35,10 @@
 namespace adjoint {
 namespace emulation {
 
-// What an H100 gives a block.
-inline constexpr size_t kSharedBytes = 227 << 10;
+inline size_t shared_bytes() {
+  const char* given = getenv("ADJOINT_SHARED_BYTES");
+  return given ? atol(given) : 227 << 10;
+}
 
 inline constexpr size_t kStackBytes = 64 << 10;
 

@@ -2,6 +2,10 @@
 //
 // The plan is the first operand. The attribute `launches` holds the little that the host must know
 // of it, so that nothing is read back from the device. Scratch space is among the results.
+//
+// XLA may record a call in a CUDA graph and replay it. So what a handler queues depends only on
+// `launches` and the buffers' shapes and addresses, and it never allocates or waits. It also queues
+// at least one kernel, since XLA refuses an empty graph.
 #include <algorithm>
 #include <stdexcept>
 #include <string>
@@ -53,10 +57,11 @@ class Call {
   using Real = T;
 
   Call(Stream stream, Integers launches, const Buffer& plan)
-      : stream(stream), plan(static_cast<const uint32_t*>(plan.untyped_data())), numbers_(launches) {
+      : stream(stream), plan(static_cast<const uint32_t*>(plan.untyped_data())), numbers_(launches),
+        plan_size_(plan.element_count()) {
     require(plan.element_type() == ffi::U32 && reinterpret_cast<uintptr_t>(this->plan) % 16 == 0,
             "the plan is not an aligned array of uint32");
-    require(next() == int64_t(plan.element_count()), "the plan is not the one described");
+    require(next() == plan_size_, "the plan is not the one described");
     qubits = next(kMaxTileBits + 31);
   }
 
@@ -72,9 +77,9 @@ class Call {
 
   Share next_share() {
     Share share{plan};
-    share.tile = next(), share.items = next(), share.item_count = next();
-    share.thread_bits = next(kMaxThreadBits), share.outer_bits = next(std::min(qubits, 31));
-    share.part_bits = next(share.outer_bits), share.sum_count = next();
+    share.tile = next(plan_size_ - int64_t(sizeof(Tile) / sizeof(*plan)));
+    share.thread_bits = next(kMaxThreadBits), share.part_bits = next(std::min(qubits, 30));
+    share.sum_room = next(), share.partial_room = next();
     require(share.thread_bits >= kWarpBits, "a block is less than a warp");
     return share;
   }
@@ -90,7 +95,7 @@ class Call {
     const Share& share = job.share;
     int threads = 1 << share.thread_bits;
     size_t bytes = tiles * sizeof(Complex<T>) * kHeld<T> * threads;
-    run(job, rows << share.part_bits, threads, bytes + sizeof(T) * share.sum_count * threads / kWarp);
+    run(job, rows << share.part_bits, threads, bytes + sizeof(T) * share.sum_room * threads / kWarp);
   }
 
   template <class Job>
@@ -98,21 +103,18 @@ class Call {
     run(job, (job.rows * job.pass_count + 2 * kWarp - 1) / (2 * kWarp), 2 * kWarp);
   }
 
-  Rows<T> partials_in(const Buffer& scratch, int64_t rows, const Share& share, int64_t width) const {
+  Rows<T> partials_in(const Buffer& scratch, int64_t rows, const Share& share) const {
+    int64_t width = share.partial_room;
     require(scratch.element_type() == kDataType<T> &&
                 int64_t(scratch.element_count()) >= (rows << share.part_bits) * width,
             "the scratch buffer is too small");
     return {static_cast<T*>(scratch.untyped_data()), width};
   }
 
-  // Sums `count` columns of the partial sums over their parts.
-  void gather(const Share& share, int64_t rows, int64_t count, Rows<T> partials, int64_t from,
-              Rows<T> totals, int64_t width, int64_t to) const {
-    require(from + count <= partials.stride && to + count <= width, "sums lie outside their row");
-    partials.data += from, totals.data += to;
-    int threads = kWarp << std::clamp(share.part_bits - 2, 0, kMaxThreadBits - kWarpBits);
-    run(Gather<T>{partials, totals, count, share.part_bits}, rows * ((count + kWarp - 1) / kWarp),
-        threads, threads * sizeof(double));
+  void gather(const Gather<T>& job, int64_t rows) const {
+    int threads = kWarp << std::clamp(job.share.part_bits - 2, 0, kMaxThreadBits - kWarpBits);
+    int64_t columns = (job.share.partial_room + kWarp - 1) / kWarp;
+    run(job, rows * columns, threads, threads * sizeof(double));
   }
 
   void zero(void* data, size_t bytes) const {
@@ -134,6 +136,7 @@ class Call {
 
  private:
   Integers numbers_;
+  int64_t plan_size_;
   size_t read_ = 0;
 };
 
@@ -157,7 +160,8 @@ Fuse<T> fuse(Call<T>& call, const Buffer& entries, const Buffer& coefficients, i
              bool inverse) {
   Fuse<T> job{call.plan};
   job.passes = call.next(), job.pass_count = call.next(), job.inverse = inverse;
-  job.entries = rows_of<const Complex<T>>(entries, samples, call.next());
+  require(job.pass_count, "the plan has no pass");
+  job.entries = rows_of<const Complex<T>>(entries, samples, axis_length(entries, 1));
   job.rows = axis_length(entries, 0);
   job.coefficients = rows_of<Complex<T>>(coefficients, job.rows, 4 * job.pass_count);
   call.run_on_passes(job);
@@ -196,33 +200,25 @@ ffi::Error backward(Stream stream, Integers launches, Buffer plan, Buffer entrie
     int64_t samples = axis_length(*states, 0), count = axis_length(*bars_out, 1);
     int64_t rows = samples * count, entry_count = axis_length(entries, 1);
     Fuse<T> fused = fuse(call, entries, *coefficients, samples, true);
-    int64_t total_count = call.next();
     Sweep<T, true> job{{}, fused.entries, fused.coefficients};
     job.states = rows_of<Complex<T>>(*states, samples, call.amplitudes());
     job.costates = rows_of<Complex<T>>(*costates, rows, call.amplitudes());
     job.costate_count = count;
-    auto totals = rows_of<T>(*totals_out, rows, total_count);
+    auto totals = rows_of<T>(*totals_out, rows, axis_length(*totals_out, 1));
     auto bars = rows_of<Complex<T>>(*bars_out, rows, entry_count);
     call.move_into(states_in, *states);
     call.move_into(costates_in, *costates);
     call.zero(bars.data, bars_out->size_bytes());
     while (rows && call.more()) {
       const Share& share = job.share = call.next_share();
-      int64_t first_total = call.next(), width = call.next(), matrices = call.next();
-      job.partials = call.partials_in(*scratch, rows, share, width);
-      if (matrices) call.zero(job.partials.data, (rows << share.part_bits) * width * sizeof(T));
+      job.partials = call.partials_in(*scratch, rows, share);
       // Every costate needs the state as it is now, so only the last launch writes that back.
       job.first_costate = 1, job.launched_costates = count - 1, job.writes_state = false;
       call.run_on_tiles(job, rows - samples, 2);
       job.first_costate = 0, job.launched_costates = 1, job.writes_state = true;
       call.run_on_tiles(job, samples, 2);
-      call.gather(share, rows, share.sum_count, job.partials, 0, totals, total_count, first_total);
-      while (matrices--) {
-        int64_t first_sum = call.next(), first_entry = call.next(), size = call.next();
-        call.gather(share, rows, 2 * size, job.partials, first_sum,
-                    {reinterpret_cast<T*>(bars.data), 2 * bars.stride}, 2 * entry_count,
-                    2 * first_entry);
-      }
+      Rows<T> real_bars{reinterpret_cast<T*>(bars.data), 2 * bars.stride};
+      call.gather({share, job.partials, totals, real_bars}, rows);
     }
     call.run_on_passes(PullBack<T>{call.plan, fused.passes, fused.pass_count, rows, count,
                                    fused.entries, totals, bars});
@@ -235,16 +231,16 @@ ffi::Error pauli_apply(Stream stream, Integers launches, Buffer plan, Buffer wei
     using T = typename decltype(call)::Real;
     int64_t samples = axis_length(*images, 0);
     PauliApply<T> job{};
-    job.weights = rows_of<const T>(weights, samples, call.next());
+    job.weights = rows_of<const T>(weights, samples, axis_length(weights, 1));
     job.states = rows_of<const Complex<T>>(states, samples, call.amplitudes());
     job.images = rows_of<Complex<T>>(*images, samples, call.amplitudes());
     job.conjugate = call.next(1);
     auto dots = rows_of<T>(*dots_out, samples, 1);
     for (job.first = true; call.more(); job.first = false) {
       const Share& share = job.share = call.next_share();
-      job.partials = call.partials_in(*scratch, samples, share, share.sum_count);
+      job.partials = call.partials_in(*scratch, samples, share);
       call.run_on_tiles(job, samples, 1);
-      call.gather(share, samples, share.sum_count, job.partials, 0, dots, 1, 0);
+      call.gather({share, job.partials, dots}, samples);
     }
   });
 }
@@ -253,17 +249,17 @@ ffi::Error pauli_overlap(Stream stream, Integers launches, Buffer plan, Buffer l
                          Output overlaps_out, Output scratch) {
   return dispatch(stream, launches, plan, right, [&](auto call) {
     using T = typename decltype(call)::Real;
-    int64_t samples = axis_length(*overlaps_out, 0), words = call.next();
+    int64_t samples = axis_length(*overlaps_out, 0), words = axis_length(*overlaps_out, 1);
     PauliOverlap<T> job{};
     job.left = rows_of<const Complex<T>>(left, samples, call.amplitudes());
     job.right = rows_of<const Complex<T>>(right, samples, call.amplitudes());
     job.conjugate = call.next(1);
     auto overlaps = rows_of<T>(*overlaps_out, samples, words);
-    for (int64_t done = 0; call.more(); done += job.share.sum_count) {
+    while (call.more()) {
       const Share& share = job.share = call.next_share();
-      job.partials = call.partials_in(*scratch, samples, share, share.sum_count);
+      job.partials = call.partials_in(*scratch, samples, share);
       call.run_on_tiles(job, samples, 1);
-      call.gather(share, samples, share.sum_count, job.partials, 0, overlaps, words, done);
+      call.gather({share, job.partials, overlaps}, samples);
     }
   });
 }
@@ -287,11 +283,16 @@ auto returning(Binding&& bound) {
   else return returning<kCount - 1>(std::move(bound).template Ret<Buffer>());
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, kOnStream<forward>, returning<2>(binding().RemainingArgs()));
+constexpr ffi::Traits kInGraphs = ffi::Traits::kCmdBufferCompatible;
+
+XLA_FFI_DEFINE_HANDLER(kForward, kOnStream<forward>, returning<2>(binding().RemainingArgs()),
+                       {kInGraphs});
 XLA_FFI_DEFINE_HANDLER(kBackward, kOnStream<backward>,
-                       returning<6>(binding().Arg<Buffer>().Arg<Buffer>()));
-XLA_FFI_DEFINE_HANDLER(kApply, kOnStream<pauli_apply>, returning<3>(binding().Arg<Buffer>()));
-XLA_FFI_DEFINE_HANDLER(kOverlap, kOnStream<pauli_overlap>, returning<2>(binding().Arg<Buffer>()));
+                       returning<6>(binding().Arg<Buffer>().Arg<Buffer>()), {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kApply, kOnStream<pauli_apply>, returning<3>(binding().Arg<Buffer>()),
+                       {kInGraphs});
+XLA_FFI_DEFINE_HANDLER(kOverlap, kOnStream<pauli_overlap>, returning<2>(binding().Arg<Buffer>()),
+                       {kInGraphs});
 
 }  // namespace
 

@@ -25,10 +25,9 @@ struct Rows {
 // A row's tiles are dealt out among `1 << part_bits` blocks, each with its own partial sums.
 struct Share {
   const uint32_t* plan;
-  Place tile, items;  // a `Tile`, and the steps or bundles to run on it
-  uint32_t item_count;
-  int thread_bits, outer_bits, part_bits;
-  uint32_t sum_count;  // that each warp keeps in shared memory
+  Place tile;
+  int thread_bits, part_bits;
+  uint32_t sum_room, partial_room;  // bounds on the tile's `sum_count` and `partial_count`
 };
 
 // Multiplies each pass's factors. With `inverse`, it writes the conjugate transpose.
@@ -58,9 +57,8 @@ struct Sweep {
 // Adds up the parts' partial sums, in an order that their number alone fixes.
 template <class T>
 struct Gather {
-  Rows<T> partials, totals;
-  int64_t count;
-  int part_bits;
+  Share share;
+  Rows<T> partials, totals, bars;
 };
 
 // From each pass's sums to its factors' cotangents.

@@ -22,7 +22,7 @@ void require_room(Grid grid, size_t limit) {
 
 template <class Job>
 void launch(Stream, Grid grid, const Job& job) {
-  require_room(grid, emulation::kSharedBytes);
+  require_room(grid, emulation::shared_bytes());
   emulation::Block(grid, [&] { run(job); }).run_grid(grid.blocks);
 }
 

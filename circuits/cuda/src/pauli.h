@@ -17,8 +17,10 @@ template <class T>
 DEVICE void run(const PauliApply<T>& job) {
   const Share& share = job.share;
   TileWalk<T> walk(share);
+  if (walk.done()) return;
   char* tile = shared_memory();
-  WarpSums<T> sums(tile + walk.bytes(), share.sum_count);
+  WarpSums<T> sums(tile + walk.bytes(), share.sum_room);
+  sums.clear(walk.tile().sum_count);
   const T* weights = row(job.weights, walk.job());
   Complex<T>* image = row(job.images, walk.job());
   T side = job.conjugate ? -1 : 1;
@@ -32,8 +34,9 @@ DEVICE void run(const PauliApply<T>& job) {
     held.write(tile, state);
     barrier();
     uint64_t index = walk.origin() | thread_index();
-    NO_UNROLL for (uint32_t b = 0; b < share.item_count; ++b) {
-      const Bundle bundle = records<Bundle>(share.plan, share.items)[b];
+    const Bundle* next = records<Bundle>(share.plan, walk.tile().items);
+    NO_UNROLL for (uint32_t to_do = walk.tile().item_count; to_do; --to_do) {
+      const Bundle bundle = *next++;
       T weight = 0;
       NO_UNROLL for (uint32_t w = 0; w < bundle.count; ++w) {
         const Word word = records<Word>(share.plan, bundle.words)[w];
@@ -54,7 +57,7 @@ DEVICE void run(const PauliApply<T>& job) {
       }
     }
     walk.store(image, offset, padding, sum);
-    if (share.sum_count) {
+    if (walk.tile().sum_count) {
       held.read(tile, state);
       T dot = 0;
       UNROLL for (int r = 0; r < kHeld<T>; ++r) dot = dot + sum[r].re * state[r].re - sum[r].im * state[r].im;
@@ -62,7 +65,7 @@ DEVICE void run(const PauliApply<T>& job) {
     }
     barrier();
   }
-  sums.write(row(job.partials, block_index()));
+  sums.write(row(job.partials, block_index()), walk.tile().sum_count);
 }
 
 // Sums are in the order of the pass's words.
@@ -70,8 +73,10 @@ template <class T>
 DEVICE void run(const PauliOverlap<T>& job) {
   const Share& share = job.share;
   TileWalk<T> walk(share);
+  if (walk.done()) return;
   char* tile = shared_memory();
-  WarpSums<T> sums(tile + walk.bytes(), share.sum_count);
+  WarpSums<T> sums(tile + walk.bytes(), share.sum_room);
+  sums.clear(walk.tile().sum_count);
   NO_UNROLL for (; !walk.done(); walk.next()) {
     uint64_t offset = walk.offset();
     uint32_t padding = walk.tile().padding;
@@ -83,8 +88,9 @@ DEVICE void run(const PauliOverlap<T>& job) {
     UNROLL for (int r = 0; r < kHeld<T>; ++r) left[r].im = job.conjugate ? -left[r].im : left[r].im;
     barrier();
     uint64_t index = walk.origin() | thread_index();
-    NO_UNROLL for (uint32_t b = 0, place = 0; b < share.item_count; ++b) {
-      const Bundle bundle = records<Bundle>(share.plan, share.items)[b];
+    const Bundle* next = records<Bundle>(share.plan, walk.tile().items);
+    NO_UNROLL for (uint32_t to_do = walk.tile().item_count, place = 0; to_do; --to_do) {
+      const Bundle bundle = *next++;
       held.read(tile, right, bundle.flip);
       T overlap = 0;
       auto add = [&](int r, T term) { overlap += bundle.signs >> r & 1 ? -term : term; };
@@ -99,7 +105,7 @@ DEVICE void run(const PauliOverlap<T>& job) {
     }
     barrier();
   }
-  sums.write(row(job.partials, block_index()));
+  sums.write(row(job.partials, block_index()), walk.tile().sum_count);
 }
 
 }  // namespace adjoint

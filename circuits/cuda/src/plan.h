@@ -31,6 +31,8 @@ struct alignas(16) Layout {
   Cell registers[4];
 };
 
+// What one launch does. The host knows only bounds on these counts, so one program can run many
+// plans. A record of zeros is a launch with nothing to do.
 struct alignas(16) Tile {
   uint64_t outer;    // the bits of a state's index that number the tiles
   uint32_t fresh;    // bits that no earlier stage has moved from |0>: memory there holds nothing
@@ -38,6 +40,19 @@ struct alignas(16) Tile {
   uint64_t offsets[16];  // xor to a state's index, for each bit of the tile
   // Neighbouring threads hold neighbours in memory. The two differ by the stage's CNOTs.
   Layout arriving, leaving;
+  uint32_t count;  // of such tiles in a state
+  Place items;     // the steps or bundles to run on each
+  uint32_t item_count;
+  uint32_t sum_count;      // that each warp keeps in shared memory
+  uint32_t partial_count;  // those, and then the cotangents of wide matrices
+  uint32_t first_total;    // where the warps' sums go among the whole plan's
+  Place matrices;          // where the others go
+  uint32_t unused;
+};
+
+// A run of a launch's partial sums that is the cotangent of a matrix's entries.
+struct MatrixSums {
+  uint32_t first_sum, end_sum, first_entry;
 };
 
 struct Condition {
@@ -108,7 +123,7 @@ struct alignas(16) Word {
   uint32_t negative;
 };
 
-static_assert(sizeof(Tile) == 272 && sizeof(Operation) == 32 && sizeof(Wide) == 224 &&
+static_assert(sizeof(Tile) == 304 && sizeof(Operation) == 32 && sizeof(Wide) == 224 &&
               sizeof(Step) == 80 && sizeof(Factor) == 8 && sizeof(Bundle) == 16);
 
 }  // namespace adjoint

@@ -12,21 +12,22 @@ class Stage {
   DEVICE explicit Stage(const Sweep<T, kBackward>& job)
       : job_(job),
         walk_(job.share),
-        sums_(shared_memory() + 2 * walk_.bytes(), kBackward ? job.share.sum_count : 0),
+        sums_(shared_memory() + 2 * walk_.bytes(), job.share.sum_room),
         sample_(kBackward ? walk_.job() / job.launched_costates : walk_.job()) {}
 
   DEVICE void run() {
-    const Share& share = job_.share;
+    if (walk_.done()) return;
+    if constexpr (kBackward) clear_sums();
     NO_UNROLL for (; !walk_.done(); walk_.next()) {
       gather();
       barrier();
-      NO_UNROLL for (uint32_t i = 0; i < share.item_count; ++i) {
-        run_step(records<Step>(share.plan, share.items)[i]);
+      NO_UNROLL for (uint32_t i = 0; i < walk_.tile().item_count; ++i) {
+        run_step(records<Step>(job_.share.plan, walk_.tile().items)[i]);
         barrier();
       }
       scatter();
     }
-    if constexpr (kBackward) sums_.write(partials());
+    if constexpr (kBackward) sums_.write(partials(), walk_.tile().sum_count);
   }
 
  private:
@@ -41,6 +42,13 @@ class Stage {
 
   DEVICE T* partials() const {
     return row(job_.partials, costate_number() << job_.share.part_bits | walk_.part());
+  }
+
+  DEVICE void clear_sums() const {
+    const Tile& tile = walk_.tile();
+    sums_.clear(tile.sum_count);
+    uint32_t i = tile.sum_count + thread_index();
+    NO_UNROLL for (T* own = partials(); i < tile.partial_count; i += thread_count()) own[i] = 0;
   }
 
   DEVICE void gather() const {

@@ -66,7 +66,7 @@ class TileWalk {
   DEVICE uint32_t job() const { return block_index() >> share_.part_bits; }
   DEVICE uint32_t part() const { return block_index() & ((1u << share_.part_bits) - 1); }
   DEVICE uint32_t bytes() const { return 128u << share_.thread_bits; }
-  DEVICE bool done() const { return number_ >> share_.outer_bits; }
+  DEVICE bool done() const { return number_ >= tile().count; }
   DEVICE void next() { number_ += 1u << share_.part_bits; }
 
   // The staged index of the tile's first amplitude.

@@ -31,7 +31,7 @@ int main() {
   Sweep<double, false> job{{plan.data()}, fuse.entries, fuse.coefficients, {state}, true};
   for (int64_t stages = next(); stages--; job.from_zero = false) {
     Share& share = job.share;
-    std::cin >> share.tile >> share.items >> share.item_count >> share.thread_bits >> share.outer_bits;
+    std::cin >> share.tile >> share.thread_bits;
     launch(nullptr, {1, 1 << share.thread_bits, size_t(128) << share.thread_bits}, job);
   }
   std::cout.precision(17);

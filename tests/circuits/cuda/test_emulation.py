@@ -1,9 +1,9 @@
 """The CUDA kernel's own source, built for the host, behind the real handlers and primitives."""
 
+import ctypes
 import dataclasses
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,13 +14,12 @@ import numpy as np
 import pytest
 
 from adjoint import circuits as qc
-from adjoint.circuits._base.ffi import KernelUnavailable
-from adjoint.circuits._dispatch import self_check
-from adjoint.circuits._dispatch.backend import NATIVE_KERNELS, Native
+from adjoint._gpu.build import compile_library
+from adjoint.circuits._kernel.interface import GateSpec
 from adjoint.circuits._plan.blocks import blocks_of
-from adjoint.circuits.cuda import _build, _geometry, _tiling
+from adjoint.circuits.cuda import _geometry, _tiling
 from adjoint.circuits.cuda._encoding import encode_forward
-from adjoint.circuits.cuda.backend import CudaKernel
+from adjoint.circuits.cuda.backend import HANDLERS, SOURCES
 from benchmarks import cuda_kernel
 
 from .. import random_inputs as rand
@@ -29,28 +28,20 @@ from .. import test_random_circuits as random_circuits
 from ..native.test_kernel import check_against_reference, rotation_layers
 from .trial import CASES, KERNEL, trial
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        sys.platform != "linux" or not shutil.which("g++"), reason="needs GNU/Linux"
-    ),
-]
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[3]
 BARRIERS = [
     f"{source.name}:{number}"
-    for source in sorted(_build.SOURCES.glob("*"))  # an installed wheel has none
+    for source in sorted(SOURCES.iterdir())
     for number, line in enumerate(source.read_text().splitlines(), 1)
     if re.match(r"\s*barrier\(\);", line)
 ]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def emulation(tmp_path_factory):
-    library = tmp_path_factory.mktemp("cuda") / "emulation.so"
-    _build.build_emulation(jax.ffi.include_dir(), library)
-    cuda_kernel.register(library, "cpu")
-    with jax.default_device(jax.devices("cpu")[0]), cuda_kernel.as_native(KERNEL, "cpu"):
-        yield library
+def _emulation_is_native(emulation):
+    with cuda_kernel.as_native(KERNEL, "cpu"):
+        yield
 
 
 @pytest.mark.parametrize(("qubits", "dtype"), random_circuits.CASES[1:])
@@ -65,6 +56,50 @@ def test_every_order_of_threads_gives_the_same_bits(monkeypatch, case):
     for order in "1", "2":
         monkeypatch.setenv("ADJOINT_THREAD_ORDER", order)
         jax.tree.map(np.testing.assert_array_equal, trial(*case).run(KERNEL), first)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_padded_plans_give_the_same_numbers(monkeypatch, case):
+    monkeypatch.setenv("ADJOINT_THREAD_ORDER", "2")
+    # More blocks than the first stages have tiles.
+    trial(*case).check(trial(*case).run(dataclasses.replace(KERNEL, most_blocks=8), padded=True))
+
+
+@pytest.mark.parametrize("kibibytes", [64, 99, 163, 227])
+def test_the_largest_tile_runs_in_each_cards_shared_memory(monkeypatch, kibibytes):
+    """A padded launch asks for room for as many sums as any stage may have."""
+    kernel = dataclasses.replace(KERNEL, shared_bytes=kibibytes << 10, thread_bits=9)
+    one = trial(12, "complex128", False, every_gate=False)
+    monkeypatch.setenv("ADJOINT_SHARED_BYTES", str(kernel.shared_bytes))
+    one.check(one.run(kernel, padded=True))
+
+
+def test_a_tile_that_is_planned_for_a_larger_card_is_refused(monkeypatch):
+    monkeypatch.setenv("ADJOINT_SHARED_BYTES", str(64 << 10))
+    kernel = dataclasses.replace(KERNEL, shared_bytes=99 << 10, thread_bits=9)
+    with pytest.raises(Exception, match="this card gives a block 65536"):
+        trial(12, "complex128", False, every_gate=False).run(kernel)
+
+
+# What XLA asks a handler when it is registered.
+_ASK_FOR_TRAITS = """
+#include "xla/ffi/api/c_api.h"
+extern "C" bool may_join_a_graph(XLA_FFI_Handler* handler) {
+  XLA_FFI_Metadata metadata{XLA_FFI_Metadata_STRUCT_SIZE};
+  XLA_FFI_Metadata_Extension question{
+      {XLA_FFI_Metadata_Extension_STRUCT_SIZE, XLA_FFI_Extension_Metadata}, &metadata};
+  XLA_FFI_CallFrame frame{XLA_FFI_CallFrame_STRUCT_SIZE, &question.extension_base};
+  return !handler(&frame) && metadata.traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+}
+"""
+
+
+def test_the_handlers_tell_xla_that_they_may_join_a_cuda_graph(emulation, tmp_path):
+    (tmp_path / "ask.cc").write_text(_ASK_FOR_TRAITS)
+    compile_library(tmp_path, cuda_kernel.host_compiler(), tmp_path / "ask.so")
+    ask = ctypes.CDLL(tmp_path / "ask.so").may_join_a_graph
+    ask.restype = ctypes.c_bool
+    assert all(ask(ctypes.CDLL(emulation)[name]) for name in HANDLERS)
 
 
 def check_in_three_orders(monkeypatch, kernel):
@@ -93,7 +128,8 @@ def test_that_trial_passes_with_every_barrier(monkeypatch, kernel):
 
 def test_the_trials_under_the_sanitizers(tmp_path):
     flags = "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
-    _build.build_emulation(jax.ffi.include_dir(), library := tmp_path / "sanitized.so", flags)
+    library = tmp_path / "sanitized.so"
+    compile_library(SOURCES, cuda_kernel.host_compiler(flags=flags), library)
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -120,7 +156,9 @@ def test_plans_searched_and_cut_as_for_a_large_state(monkeypatch, dtype, thread_
     # The last wire is never woken, though it controls a gate.
     ops = [*rotation_layers(rng, 13), rand.random_op(rng, "CRZ", [13, 2])]
     ops.append(rand.random_op(rng, "RY", [4])._replace(controls=(13,), values=(0,)))
-    with cuda_kernel.as_native(CudaKernel(thread_bits), "cpu"):
+    with cuda_kernel.as_native(
+        dataclasses.replace(KERNEL, thread_bits=thread_bits, most_blocks=2048), "cpu"
+    ):
         check_against_reference(rng, 14, ops, dtype)
 
 
@@ -162,15 +200,17 @@ def test_indices_of_more_than_32_bits(emulation, tmp_path):
     gates = rand.circuit_of(qubits, spread)._gates
     blocks = blocks_of(qubits, gates._operations)
     entries = np.asarray(jax.jit(blocks.entries)(gates._angles.flat(), np.zeros(0, complex)))
-    plan, header, launches = encode_forward(blocks, CudaKernel(5).geometry(entries.dtype), True)
+    geometry = dataclasses.replace(KERNEL, thread_bits=5).geometry(entries.dtype)
+    encoded = encode_forward(GateSpec(blocks, entries.dtype, True), geometry)
+    launches = encoded.attribute([], 1, 1)[2:].reshape(-1, 5)
     digits = np.arange(2 ** len(wires))[:, None] >> np.arange(len(wires))[None, ::-1] & 1
     indices = digits @ (1 << qubits - 1 - np.array(wires))
-    numbers = [len(plan), *header[:4], *plan, *entries.view(float), len(launches)]
-    numbers += [*(number for one in launches for number in one[:5]), *indices]
+    numbers = [len(encoded.plan), qubits, *encoded.pass_table, len(entries), *encoded.plan]
+    numbers += [*entries.view(float), len(launches), *launches[:, :2].ravel(), *indices]
 
     source, program = Path(__file__).with_name("sparse_forward.cc"), tmp_path / "sparse_forward"
     subprocess.run(
-        ["g++", "-std=c++17", "-I", _build.SOURCES, source, emulation, "-o", program], check=True
+        ["g++", "-std=c++17", "-I", SOURCES, source, emulation, "-o", program], check=True
     )
     done = subprocess.run(
         program, input=" ".join(map(str, numbers)), capture_output=True, text=True
@@ -178,29 +218,3 @@ def test_indices_of_more_than_32_bits(emulation, tmp_path):
     if done.returncode == 2:
         pytest.skip("this system will not reserve a terabyte of addresses")
     rand.assert_close(np.array(done.stdout.split(), float).view(complex), ref.run(len(wires), ops))
-
-
-def first_use(monkeypatch, kernel):
-    """As on a card, where the kernel is checked while the first program is lowered."""
-    row = Native(lambda: self_check.checked(kernel, "cpu"), automatic=False)
-    monkeypatch.setitem(NATIVE_KERNELS, "cpu", row)
-    z = qc.PauliSum([1.0], ["Z0"])
-    return jax.jit(lambda a: qc.expval(qc.Circuit(1, [qc.RX(a, 0)]), z, backend="native"))(0.3)
-
-
-def test_the_self_check_passes_a_right_kernel(monkeypatch):
-    rand.assert_close(first_use(monkeypatch, CudaKernel()), np.cos(0.3))
-
-
-def test_the_self_check_refuses_a_wrong_kernel(monkeypatch):
-    jax.clear_caches()
-    monkeypatch.setenv("ADJOINT_SKIP_BARRIER", BARRIERS[-1])
-    with pytest.raises(KernelUnavailable, match=r"complex64, its gradient differs.*\"auto\""):
-        first_use(monkeypatch, CudaKernel(7))
-
-
-def test_the_command_for_a_card_checks_and_times_both_back_ends(emulation):
-    command = "-m", "benchmarks.gpu", "--small", "--emulation", emulation, "unstructured-18"
-    said = subprocess.check_output([sys.executable, *command], cwd=ROOT, text=True)
-    timed = re.findall(r"\| (adjoint, [\w ]+) \| [\d.]+ m?s \|.*\| \d\.\de-0[5-8] \|", said)
-    assert timed == ["adjoint, emulated kernel", "adjoint, XLA"], said

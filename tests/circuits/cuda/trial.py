@@ -10,11 +10,12 @@ import sys
 import jax
 import numpy as np
 
+from adjoint.circuits._base.arrays import room_for
+from adjoint.circuits._base.ffi import register_handlers
 from adjoint.circuits._base.pauli_words import Word
 from adjoint.circuits._kernel.interface import GateSpec
 from adjoint.circuits._plan.blocks import blocks_of
-from adjoint.circuits.cuda.backend import CudaKernel
-from benchmarks import cuda_kernel
+from adjoint.circuits.cuda.backend import HANDLERS, CudaKernel
 
 from .. import random_inputs as rand
 from .. import reference as ref
@@ -85,22 +86,32 @@ class Trial:
             expected |= {"start": self.start, "invariants": self.costates @ state}
         return expected
 
-    def run(self, kernel):
-        def row(array):
-            return np.asarray(array, self.dtype).reshape(1, -1)
+    def run(self, kernel, padded=False):
+        """With `padded`, on the plans that calls outside `jit` take."""
+
+        def row(array, width=0):
+            return np.pad(np.ravel(array), (0, max(width - array.size, 0)))[None].astype(self.dtype)
 
         bits = {wire: self.qubits - 1 - wire for wire in range(self.qubits)}
         words = [Word.parse(word).moved(bits) for word in self.words]
-        blocks, entries, zero = self.blocks, row(self.entries), self.from_zero
+        blocks, zero = self.blocks, self.from_zero
         trained = b"\1" * (blocks.angle_count + blocks.matrix_count)
         gates = GateSpec(blocks, np.dtype(self.dtype), zero, trained, not zero)
+        if room := padded * room_for(blocks.entry_count, 1024):
+            gates = kernel.plan_gates(gates, room)
+            words = kernel.plan_words(words, self.qubits, self.dtype, room)
+        entries = row(self.entries, room)
         state = kernel.forward(gates, entries, None if zero else row(self.start))
-        image, energy = kernel.apply_words(words, True, row(self.weights).real, state)
+        image, energy = kernel.apply_words(words, True, row(self.weights, room).real, state)
         overlaps = kernel.overlap_words(words, False, row(self.costates[0]), state)
         back = kernel.backward(gates, not zero, entries, state, row(self.costates))
         (state,), (image,), ((energy,),), (overlaps,), (start,), (costates,), (bars,) = (
             jax.device_get((state, image, energy, overlaps, *back))
         )
+        overlaps, after_words = np.split(overlaps, [len(self.words)])
+        bars, after_entries = np.split(bars, [blocks.entry_count], axis=1)
+        assert not after_words.any()
+        assert not after_entries.any()
         found = {"state": state, "image": image, "energy": energy, "overlaps": overlaps}
         found["slopes"] = (bars @ np.asarray(self.tangent)).real
         if not zero:
@@ -115,11 +126,12 @@ trial = functools.cache(Trial)
 # States of several tiles with two warps, and states that do not fill one warp.
 CASES = [(12, "complex64", True), (11, "complex128", False), (3, "complex64", False)]
 # Few blocks, so that each takes several tiles, as on a large state.
-KERNEL = CudaKernel(thread_bits=6, most_blocks=2)
+KERNEL = CudaKernel(227 << 10, thread_bits=6, most_blocks=2)
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    cuda_kernel.register(sys.argv[1], "cpu")
+    register_handlers(sys.argv[1], HANDLERS, "cpu")
     for case in CASES:
         trial(*case).check(trial(*case).run(KERNEL))
+    trial(*CASES[-1]).check(trial(*CASES[-1]).run(KERNEL, padded=True))
     print("All trials agree.")
