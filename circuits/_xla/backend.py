@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._base.arrays import over_samples
 from .._base.indexing import HIGHEST, qubits_of
 from .._base.pauli_words import Word
 from .._kernel.interface import GateSpec, Kernel, PaddedPlan
-from . import pauli
+from . import padded_gates, padded_pauli, pauli
 from .gates import backward, forward
 from .stages import plan_runs
 from .tuning import Tuning
@@ -25,10 +26,26 @@ class XlaKernel(Kernel):
     in_place = False
     carries_tangents = True
 
+    def _takes_data(self, qubits: int) -> bool:
+        """A padded plan's masks have 32 bits."""
+        return qubits < 32 and self.tuning(qubits, 1).padded_width is not None
+
+    def plan_gates(self, gates: GateSpec, room: int) -> PaddedPlan | None:
+        if not self._takes_data(qubits := gates.blocks.qubits):
+            return None
+        return padded_gates.plan(gates, room, self.tuning(qubits, 1))
+
+    def plan_words(
+        self, words: Sequence[Word], qubits: int, dtype: np.dtype, room: int
+    ) -> PaddedPlan | None:
+        return padded_pauli.plan(words, room) if self._takes_data(qubits) else None
+
     def forward(
         self, gates: GateSpec | PaddedPlan, entries: jax.Array, state: jax.Array | None = None
     ) -> jax.Array:
-        assert isinstance(gates, GateSpec)
+        if isinstance(gates, PaddedPlan):
+            sizes = self.tuning(padded_gates.qubits_in(gates), len(entries))
+            return padded_gates.forward(gates, sizes, entries, state)
         blocks = gates.blocks
         plan = plan_runs(blocks, state is None, self.tuning(blocks.qubits, len(entries)))
         return forward(plan, entries, state)
@@ -41,10 +58,12 @@ class XlaKernel(Kernel):
         state: jax.Array,
         costates: jax.Array,
     ) -> Sequence[jax.Array]:
-        assert isinstance(gates, GateSpec)
-        blocks, _, from_zero, trained, _ = gates
-        plan = plan_runs(blocks, from_zero, self.tuning(blocks.qubits, len(state)))
-        undo = functools.partial(backward, plan, trained, to_start, entries, state)
+        sizes = self.tuning(qubits_of(state[0]), len(state))
+        if isinstance(gates, PaddedPlan):
+            undo = functools.partial(padded_gates.backward, gates, sizes, to_start, entries, state)
+        else:
+            plan = plan_runs(gates.blocks, gates.from_zero, sizes)
+            undo = functools.partial(backward, plan, gates.trained, to_start, entries, state)
         if costates.shape == state.shape:
             state, costates, bars = undo(costates)
             return [state, costates, bars[:, None]]
@@ -59,9 +78,12 @@ class XlaKernel(Kernel):
         weights: jax.Array,
         state: jax.Array,
     ) -> Sequence[jax.Array]:
-        assert not isinstance(words, PaddedPlan)
-        flips = self.tuning(qubits_of(state[0]), len(state)).flips_in_a_pass
-        image = over_samples(functools.partial(pauli.apply, words, flips), weights, state)
+        if isinstance(words, PaddedPlan):
+            apply = functools.partial(padded_pauli.apply, words)
+        else:
+            flips = self.tuning(qubits_of(state[0]), len(state)).flips_in_a_pass
+            apply = functools.partial(pauli.apply, words, flips)
+        image = over_samples(apply, weights, state)
         image = image.conj() if conjugate else image
         energy = jnp.einsum("...i,...i", image, state, precision=HIGHEST)
         return [image, energy.real[:, None]]
@@ -69,7 +91,9 @@ class XlaKernel(Kernel):
     def overlap_words(
         self, words: Sequence[Word] | PaddedPlan, conjugate: bool, left: jax.Array, right: jax.Array
     ) -> jax.Array:
-        assert not isinstance(words, PaddedPlan)
-        flips = self.tuning(qubits_of(right[0]), len(right)).flips_in_a_pass
-        overlap = functools.partial(pauli.overlap, words, flips, not conjugate)
+        if isinstance(words, PaddedPlan):
+            overlap = functools.partial(padded_pauli.overlap, words, not conjugate)
+        else:
+            flips = self.tuning(qubits_of(right[0]), len(right)).flips_in_a_pass
+            overlap = functools.partial(pauli.overlap, words, flips, not conjugate)
         return over_samples(overlap, left, right)

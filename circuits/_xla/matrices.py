@@ -1,7 +1,7 @@
 """From blocks' entries to stages' matrices, for many stages at once, and their cotangents back."""
 
-import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -30,27 +30,29 @@ class Filling(NamedTuple):
     """For each of a stage's entries, its place in a table by block and then by entry."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Templates:
+class Templates(NamedTuple):
     """Each distinct way in which a block fills a stage's matrices, over some stages."""
 
-    sources: np.ndarray
+    sources: np.ndarray | jax.Array
     """For each template, where each number of the matrices comes from."""
-    uses: np.ndarray
+    uses: np.ndarray | jax.Array
     """For each template and entry, the numbers that it gives. Spare places hold -1."""
-    entry_positions: np.ndarray
-    """Where each stage's entries lie among all the entries. Spare places hold -1."""
-    filling: Filling
-
-    @property
-    def numbers_per_stage(self) -> int:
-        return self.filling.templates.shape[1] * max(self.sources[0].size, self.uses[0].size)
 
 
-def tabulate(width: int, held: Sequence[list[int]], stages: Sequence[list[Block]]) -> Templates:
-    """Each stage's bits are `held`, from the highest. Its matrices act on the last `width`."""
+def numbers_per_stage(templates: Templates, filling: Filling) -> int:
+    """In the largest array that `build` makes for one stage of one sample."""
+    return filling.templates.shape[1] * max(math.prod(table.shape[1:]) for table in templates)
+
+
+def tabulate(
+    width: int, held: Sequence[list[int]], stages: Sequence[list[Block]]
+) -> tuple[Templates, Filling, np.ndarray]:
+    """Each stage's bits are `held`, from the highest. Its matrices act on the last `width`.
+
+    The last result is where each stage's entries lie among all the entries, padded with -1.
+    """
     index = np.arange(2 ** len(held[0])).reshape(-1, 2**width)
-    longest = max(block.entry_count for own in stages for block in own)
+    longest = max((block.entry_count for own in stages for block in own), default=0)
     positions = np.full((len(stages), max(sum(b.entry_count for b in own) for own in stages)), -1)
     by_block = np.zeros((len(stages), max(map(len, stages))), np.int32)
     filling = Filling(by_block, by_block.copy(), np.zeros(positions.shape, np.int32))
@@ -71,7 +73,7 @@ def tabulate(width: int, held: Sequence[list[int]], stages: Sequence[list[Block]
             filling.owners[row, offset:end] = entries + column * longest
             positions[row, offset:end] = entries + block.first_entry
             offset = end
-    return Templates(np.array(sources, np.int32), _uses(sources, longest), positions, filling)
+    return Templates(np.array(sources, np.int32), _uses(sources, longest)), filling, positions
 
 
 def _template(
@@ -99,7 +101,8 @@ def _uses(sources: Sequence[np.ndarray], longest: int) -> np.ndarray:
         np.argsort(one.ravel(), kind="stable")[(one < 0).sum() :].reshape(one.max() + 1, -1)
         for one in sources[1:]
     ]
-    uses = np.full((len(sources), longest, max(table.shape[1] for table in tables)), -1, np.int32)
+    most = max((table.shape[1] for table in tables), default=0)
+    uses = np.full((len(sources), longest, most), -1, np.int32)
     for row, table in zip(uses[1:], tables, strict=True):
         row[: len(table), : table.shape[1]] = table
     return uses
@@ -138,7 +141,7 @@ def build(
         (factors_bar,) = to_factors(matrices_bar)
         uses = gather(jnp.asarray(templates.uses), filling.templates)
         blocks = np.arange(depth * stages, dtype=np.int32).reshape(depth, stages).T
-        places = jnp.maximum(uses, 0) + templates.sources[0].size * blocks[..., None, None]
+        places = jnp.maximum(uses, 0) + sources[0, 0].size * blocks[..., None, None]
         found = gather(factors_bar.reshape(-1, samples), places)
         found = jnp.where(uses[..., None] < 0, 0, found)
         short = uses.shape[-1] <= 2 * LONGEST_WRITTEN_OUT

@@ -14,12 +14,12 @@ from .._plan.blocks import Block, BlockList
 from .._plan.light_cone import plan_phases, without_swaps
 from .._plan.stages import Footprint, Stage, plan_stages
 from .layouts import LONGEST_WRITTEN_OUT, SAMPLES_FIRST, SAMPLES_LAST, Layout, Shape
-from .matrices import Templates, tabulate
+from .matrices import Filling, Templates, tabulate
 from .tuning import Sizes
 
 _WIDEST_FUSED = 5
 # From here on a pass over the state takes long enough to pay for more planning and compiling.
-_LARGE_FROM_QUBITS = 17
+LARGE_FROM_QUBITS = 17
 
 Order = tuple[int, ...]
 """The bits of a flat state's index, from its highest place."""
@@ -41,6 +41,9 @@ class StageRun:
     """A mask and value over the index, for a block with more controls than fit a stage."""
     blocks: tuple[list[Block], ...]
     templates: Templates
+    filling: Filling
+    entry_positions: np.ndarray
+    """Where each stage's entries lie among all the entries. Spare places hold -1."""
 
     def stages_trained(self, trained: bytes) -> list[bool]:
         return [any(block.is_trained(trained) for block in own) for own in self.blocks]
@@ -62,9 +65,8 @@ class _Placed(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def plan_runs(blocks: BlockList, from_zero: bool, sizes: Sizes) -> Plan:
-    qubits, large = blocks.qubits, blocks.qubits >= _LARGE_FROM_QUBITS
-    widths = [len(b.bits) for b in blocks.blocks if len(b.bits) <= _WIDEST_FUSED]
-    width, everything = min(qubits, max([sizes.width, *widths])), (1 << qubits) - 1
+    qubits, large = blocks.qubits, blocks.qubits >= LARGE_FROM_QUBITS
+    width, everything = _width_for(blocks, sizes.width), (1 << qubits) - 1
     span = width + sizes.selectors
     layout: Layout = SAMPLES_LAST
     column_bits = sizes.column_bits
@@ -73,11 +75,7 @@ def plan_runs(blocks: BlockList, from_zero: bool, sizes: Sizes) -> Plan:
     elif 2 ** max([width, *(b.moves.bit_count() for b in blocks.blocks)]) > LONGEST_WRITTEN_OUT:
         layout, column_bits = SAMPLES_FIRST, qubits
     ordered = without_swaps(blocks.blocks) if from_zero else blocks.blocks
-    # Every wire meets some stage anyway, so blocks on one wire should not sway the choice.
-    footprints = [
-        Footprint(b.moves, b.support, b.support, 1.0 if b.support.bit_count() > 1 else 0.05)
-        for b in ordered
-    ]
+    footprints = _footprints(ordered)
     plan = functools.partial(_plan_with_selectors, qubits, width, span, large)
     live = 0 if from_zero else everything
     runs = []
@@ -95,6 +93,44 @@ def plan_runs(blocks: BlockList, from_zero: bool, sizes: Sizes) -> Plan:
         for _, group in itertools.groupby(stages, functools.partial(_oversize, width, span)):
             runs.append(_run_of(list(group), live, column_bits))
     return Plan(qubits, from_zero, sizes, layout, runs)
+
+
+def plan_one_run(blocks: BlockList, from_zero: bool, sizes: Sizes) -> tuple[StageRun, int] | None:
+    """Stages whose shape depends only on the qubits and the widest block, and the most blocks that
+    such a stage holds. `None` if a block is too wide for that.
+
+    The plan may run only once, so it is made quickly: with no search, selectors or light cone.
+    """
+    if sizes.padded_width is None or any(len(b.bits) > _WIDEST_FUSED for b in blocks.blocks):
+        return None
+    width, everything = _width_for(blocks, sizes.padded_width), (1 << blocks.qubits) - 1
+    ordered, depth = without_swaps(blocks.blocks) if from_zero else blocks.blocks, 4 * width
+    planned = plan_stages(
+        _footprints(ordered),
+        lambda bits: bits.bit_count() <= width,
+        search=False,
+        most_members=depth,
+    )
+    stages = [
+        placed
+        for _, members in planned
+        for placed in _place([ordered[member] for member in members], width, width, everything)
+    ]
+    idle = _Placed(_padded(0, width, everything), 0, [])
+    return _run_of(stages or [idle], everything, sizes.column_bits), depth
+
+
+def _width_for(blocks: BlockList, least: int) -> int:
+    widths = [len(b.bits) for b in blocks.blocks if len(b.bits) <= _WIDEST_FUSED]
+    return min(blocks.qubits, max([least, *widths]))
+
+
+def _footprints(blocks: Sequence[Block]) -> list[Footprint]:
+    # Every wire meets some stage anyway, so blocks on one wire should not sway the choice.
+    return [
+        Footprint(b.moves, b.support, b.support, 1.0 if b.support.bit_count() > 1 else 0.05)
+        for b in blocks
+    ]
 
 
 def _plan_with_selectors(
@@ -149,7 +185,7 @@ def _run_of(stages: list[_Placed], live: int, column_bits: int) -> StageRun:
         held.append([*bits_of(selectors)[::-1], *bits_of(moved)[::-1]])
         others = bits_of(live & ~moved & ~selectors)[::-1]
         orders.append((*others[:tile_bits], *held[-1], *others[tile_bits:]))
-        masks = blocks[0].controls, blocks[0].control_values
+        masks = (blocks[0].controls, blocks[0].control_values) if blocks else (0, 0)
         controls.append([packed(mask & ~moved & ~selectors, orders[-1]) for mask in masks])
     columns = 2 ** (live.bit_count() - tile_bits - count - width)
     own = tuple(stage.blocks for stage in stages)
@@ -158,5 +194,5 @@ def _run_of(stages: list[_Placed], live: int, column_bits: int) -> StageRun:
         tuple(orders),
         np.array(controls, np.int64),
         own,
-        tabulate(width, held, own),
+        *tabulate(width, held, own),
     )

@@ -19,6 +19,9 @@ class Sizes(NamedTuple):
     """A Pauli sum gathers the state this many times in a pass. Only a GPU fuses the gathers."""
     samples_last: bool = False
     """Whether a batch lies along the last axis, as long as no gate needs a wide stage."""
+    padded_width: int | None = None
+    """The `width` of a plan that is given as data, and must suit any batch. `None` has each
+    circuit compiled: such a plan makes more passes over the state, which are slow on a CPU."""
 
 
 Tuning = Callable[[int, int], Sizes]
@@ -44,4 +47,5 @@ def for_gpu(qubits: int, samples: int) -> Sizes:
     else:
         width = max(2, min(5, (qubits - 2) // 2))
         selectors = max(0, min(3, qubits - 2 * width - 6))
-    return Sizes(width, selectors, 11, max(2**20, 2**qubits // 16) // samples, False, 14)
+    built_at_once = max(2**20, 2**qubits // 16) // samples
+    return Sizes(width, selectors, 11, built_at_once, False, 14, False, 4 if qubits < 12 else 5)

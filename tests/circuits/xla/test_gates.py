@@ -30,7 +30,7 @@ SIZES = {
 def use_sizes(monkeypatch):
     def use(sizes):
         monkeypatch.setattr(backend, "_XLA_ON_CPU", XlaKernel(lambda *_: sizes))
-        monkeypatch.setattr(stages, "_LARGE_FROM_QUBITS", 1)
+        monkeypatch.setattr(stages, "LARGE_FROM_QUBITS", 1)
         jax.clear_caches()
 
     yield use
