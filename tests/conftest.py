@@ -8,6 +8,9 @@ compiles as users do, and CI runs the tests that are marked `optimised` in that 
 import gc
 import os
 
+# Before NumPy loads. The workers keep every core busy, and BLAS's idle threads spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import hypothesis
 import jax
 import pytest

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.linalg import block_diag, expm
+from scipy.linalg import expm
 
 PAULI = {
     "I": np.eye(2, dtype=complex),
@@ -22,8 +22,13 @@ def kron(*factors):
     return functools.reduce(np.kron, factors, np.ones((1,) * np.ndim(factors[0])))
 
 
-def pauli(letters):
+@functools.lru_cache(256)
+def _pauli(letters):
     return kron(*(PAULI[letter] for letter in letters))
+
+
+def pauli(letters):
+    return _pauli(tuple(letters)).copy()
 
 
 def pauli_rotation(angle, letters):
@@ -32,9 +37,11 @@ def pauli_rotation(angle, letters):
 
 def controlled(matrix, values=(1,)):
     """With the controls as the leading wires."""
-    blocks = [np.eye(len(matrix))] * 2 ** len(values)
-    blocks[int("".join(map(str, values)) or "0", 2)] = matrix
-    return block_diag(*blocks)
+    size = len(matrix)
+    start = size * int("".join(map(str, values)) or "0", 2)
+    whole = np.eye(size << len(values), dtype=np.result_type(np.asarray(matrix), float))
+    whole[start : start + size, start : start + size] = matrix
+    return whole
 
 
 def _phase(angle):
@@ -150,10 +157,11 @@ class Op(NamedTuple):
 
 def apply(matrix, wires, state):
     """To a flat state, or to each column of a matrix. Wire 0 is the most significant bit."""
-    wires, front = list(wires), list(range(len(wires)))
-    tensor = np.moveaxis(state.reshape((2,) * (len(state).bit_length() - 1) + (-1,)), wires, front)
+    qubits = len(state).bit_length() - 1
+    axes = [*wires, *(axis for axis in range(qubits + 1) if axis not in wires)]
+    tensor = state.reshape((2,) * qubits + (-1,)).transpose(axes)
     product = (matrix @ tensor.reshape(len(matrix), -1)).reshape(tensor.shape)
-    return np.moveaxis(product, front, wires).reshape(state.shape)
+    return product.transpose(np.argsort(axes)).reshape(state.shape)
 
 
 def embed(matrix, wires, qubits):
