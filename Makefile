@@ -7,7 +7,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard $(addprefix circuits/native/s
 TOOLS := $(VENV)/.with-test,lint
 PYTEST := $(RUN) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo check test test-slow hunt lint bench sanitize clean
+.PHONY: demo check test test-slow test-optimised hunt lint bench sanitize clean
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-examples
@@ -21,7 +21,10 @@ test: $(TOOLS)
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(TOOLS)
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not optimised" $(ARGS)
+
+test-optimised: $(TOOLS)
+	$(PYTEST) -m optimised --optimised $(ARGS)
 
 hunt: $(TOOLS)
 	$(RUN) -m tests.solvers.switches.hunt $(ARGS)

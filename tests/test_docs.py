@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BRIEF = {"architecture.md", "backends.md", "saving.md"}
+LONG = pytest.mark.slow, pytest.mark.optimised
 BLOCK = re.compile(r"^( *)```(?:python3?|py)\b.*\n((?s:.*?))^\1```", re.MULTILINE)
 MISSING_EXTRA = re.compile(
     r"^ModuleNotFoundError: .*\b(torch|pennylane|qiskit|sympy|flax)\b.*\n\Z", re.M
@@ -47,7 +48,7 @@ def run(markdown, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=() if page.name in BRIEF else pytest.mark.slow)
+        pytest.param(page, id=page.name, marks=() if page.name in BRIEF else LONG)
         for page in PAGES
         if page != README and BLOCK.search(page.read_text(encoding="utf-8"))
     ],
@@ -59,6 +60,7 @@ def test_a_pages_code_runs(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.optimised
 def test_the_readme_prints_what_its_comments_say(tmp_path):
     readme = README.read_text(encoding="utf-8")
     stated = re.findall(r"^print\(.*#.* (\S+)$", readme, re.MULTILINE)

@@ -233,6 +233,7 @@ def test_wide_samples_are_drawn_or_refused(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_norm_of_a_wide_single_precision_state_is_judged_rightly(single):
     """A running float32 sum of these 2^23 squares would be off by far more than the limit."""
     angles = np.random.default_rng(0).uniform(1, 2, 23)

@@ -40,6 +40,7 @@ def test_adapt_vqe_reaches_chemical_accuracy(out):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_natural_gradient_finds_the_ising_ground_state(out):
     assert natural_gradient.main(out) == pytest.approx(-12.784906, abs=1e-3)
 
@@ -50,16 +51,19 @@ def test_a_missed_energy_is_an_error(out):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_maxcut_on_twenty_qubits(out):
     assert 0.85 < qaoa_maxcut.main(out) < 1
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_classifier(out):
     assert quantum_classifier.main(out) > 0.93
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_pulse_is_a_cnot_to_scipy_too(out):
     amplitudes, duration, phase = pulse_control.unpack(pulse_control.main(out))
     pulse = np.eye(4)
@@ -71,5 +75,6 @@ def test_the_pulse_is_a_cnot_to_scipy_too(out):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_hamiltonian_is_learned_from_its_time_series(out):
     assert learn_hamiltonian.main(out) < 0.05

@@ -9,6 +9,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_hybrid_model_trains(tmp_path):
     pytest.importorskip("torch")
     from examples import torch_hybrid
@@ -19,6 +20,7 @@ def test_the_hybrid_model_trains(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("name", "shown"), [("neural_ode", "Final loss"), ("circuit_optimisation", "0: ─H─")]
 )

@@ -9,7 +9,7 @@ from benchmarks.hlo_counts import Module
 
 from . import test_lowering
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ def hessian_product(angles):
         (hessian_product, 10, 4),
     ],
 )
+@pytest.mark.optimised
 def test_the_statevectors_in_the_compiled_program(fn, layers, states):
     memory = jax.jit(fn).lower(np.zeros((layers, 20, 2))).compile().memory_analysis()
     assert memory.temp_size_in_bytes / (16 << 20) == pytest.approx(states, abs=0.05)
@@ -51,6 +52,7 @@ print((kibibytes("VmHWM") - before) / (8 << 15))
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.optimised
 def test_the_statevectors_that_the_process_holds():
     """XLA's own count leaves out whatever the kernel allocates."""
     states = subprocess.check_output([sys.executable, "-c", _PEAK], text=True)

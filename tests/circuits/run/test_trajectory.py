@@ -85,6 +85,7 @@ def test_each_step_draws_its_own_shots():
 
 
 @pytest.mark.parametrize("length", [5, 500])
+@pytest.mark.optimised
 def test_the_statevectors_of_a_gradient(length):
     words = qc.PauliSum(np.ones(16), [f"Z{wire}" for wire in range(16)])
 

@@ -123,6 +123,7 @@ def test_half_precision_weights_whose_squares_overflow_their_dtype():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_memory_does_not_grow_as_batch_times_parameters():
     def working_bytes(samples):
         def loss(w, y0):

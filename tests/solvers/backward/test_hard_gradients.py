@@ -157,6 +157,7 @@ def test_real_drive_of_a_complex_state(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_late_float32():
     ts = jnp.array([599.9, 600], jnp.float32)
 

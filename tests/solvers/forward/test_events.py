@@ -126,6 +126,7 @@ def test_hessian_through_bounces():
 @pytest.mark.parametrize("direction", [0, -1])
 @pytest.mark.parametrize("floor", [0.0, 1.0, -37.3])
 @pytest.mark.parametrize("restitution", [0.1, 0.5, 0.8])
+@pytest.mark.optimised
 def test_bounces_that_pile_up_stop_and_say_so(restitution, floor, direction):
     rest = np.sqrt(2 / 9.81) * (1 + restitution) / (1 - restitution)
     with pytest.raises(SolveError, match=r"event limit.*max_events=256|max_events=256.*") as error:

@@ -22,7 +22,6 @@ def loss(w, y0, captured):
 def main():
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_disable_most_optimizations", True)
     w = jnp.cos(jnp.arange(300.0)).reshape(2, 150)
     y0 = jnp.array([[0.1, 0.2], [0.3, 0.1], [9.0, -4.0], [5.0, 7.0]])
     gradient = jax.jit(jax.grad(loss), static_argnums=2)

@@ -308,6 +308,7 @@ def _unchanged(t, y, _):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.optimised
 def test_an_event_on_the_threshold_of_a_switch(gradient):
     def final(p, **given):
         def field(t, y, p):

@@ -9,6 +9,7 @@ from .hunt import hunt
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", [0, 10])
+@pytest.mark.optimised
 def test_each_gradient_is_right_or_refused_and_few_are_refused(form):
     counts, _ = hunt(form, range(60))
     assert set(counts) <= {"right", "refused", "slides, refused"}
