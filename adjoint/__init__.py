@@ -8,7 +8,7 @@ from ._parallel import batch_over_devices, jacobian_over_devices
 from ._pickling import publish as _publish
 from ._pickling import unpickle
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Chain",
     "Segment",

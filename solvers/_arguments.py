@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,17 +16,18 @@ from adjoint._tracing.settings import JaxSettings
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
+from ._backward.choice import with_backward_pass
 from ._methods.diffrax import Diffrax
 from ._methods.explicit import Explicit, Polynomial
 from ._methods.rosenbrock import Rosenbrock
 from ._methods.sparsity import pattern_of
 from ._methods.tableaux import DOP853
+from ._problem.checks import check_controls, known, require
 from ._problem.clock import make_clock, never
-from ._problem.known import known, require
-from ._problem.layout import Layout
-from ._problem.method import Method
-from ._problem.options import Event, Jumps, Options, PerSample, Times, is_per_sample, unmarked
-from ._problem.problem import Control, Problem, Settings, Start
+from ._problem.flattening import Flattening
+from ._problem.method import Control, Method
+from ._problem.options import Options, PerSample, Times, is_per_sample, unmarked
+from ._problem.problem import Problem, Settings, Start
 from ._problem.system import Functions, trace_system
 from ._times import checked_times
 
@@ -42,32 +43,25 @@ _STATES_PER_ANCHOR = 9
 _DENSE_STEPS = 4096
 
 
+class Request(NamedTuple):
+    """The arguments of `solve`, but for the state."""
+
+    functions: Functions
+    ts: Times
+    options: Options
+    rtol: PyTree = None
+    atol: PyTree = None
+    max_steps: ArrayLike = 100_000
+    throw: bool = False
+    gradient: str = "continuous"
+    method: object = None
+    samples: int | None = None
+
+
 def _count(name: str, value: Any, least: int) -> int:
     if not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} is {value!r}. Give an integer of at least {least}.")
     return operator.index(value)
-
-
-def _check_tolerances(prefix: str, rtol: PyTree, atol: PyTree, eps: float) -> None:
-    for name, value in (prefix + "rtol", rtol), (prefix + "atol", atol):
-        require(
-            name, value, lambda x: (x >= 0) & (x < np.inf), "It must be finite, and not negative."
-        )
-    require(
-        prefix + "rtol",
-        rtol,
-        lambda x: (x == 0) | (x >= eps / 2),
-        f"That is below the precision of the state, {eps:.1e}. Loosen it"
-        + (", or use float64." if eps > 1e-10 else "."),
-    )
-
-
-def _check_step_controls(options: Options) -> None:
-    for name in "first_step", "max_step", "fixed_step":
-        require(name, getattr(options, name), lambda h: h > 0, "A step size must be positive.")
-    require("safety", options.safety, lambda x: 0 < x <= 1, "It must lie in (0, 1].")
-    require("shrink", options.shrink, lambda x: 0 < x < 1, "It must lie in (0, 1).")
-    require("growth", options.growth, lambda x: x >= 1, "It must be at least 1.")
 
 
 def _step_limit(name: str, limit: ArrayLike) -> PyTree:
@@ -76,64 +70,51 @@ def _step_limit(name: str, limit: ArrayLike) -> PyTree:
     return limit if value is None else np.int32(min(float(value), 2**31 - 1))
 
 
-def _stepper(solver: object, name: str, layout: Layout, options: Options) -> Method:
+def _method(solver: object, name: str, flattening: Flattening, options: Options) -> Method:
     if isinstance(solver, str) and solver not in METHODS:
         raise ValueError(
             f"{name} is {solver!r}. Choose from {', '.join(map(repr, METHODS))}, or pass a diffrax "
             "solver."
         )
-    method = (
-        METHODS[solver] if isinstance(solver, str) else Explicit() if solver is None else solver
-    )
+    method = METHODS[solver] if isinstance(solver, str) else solver
     if isinstance(method, Rosenbrock) and options.sparsity is not None:
-        return Rosenbrock(pattern_of(options.sparsity, layout))
+        return Rosenbrock(pattern_of(options.sparsity, flattening))
     if isinstance(method, Method):
         return method
     return Diffrax.checked(method, options.fixed_step is None, name)
 
 
-def _controls(
-    layout: Layout,
-    time_dtype: DTypeLike,
-    rtol: PyTree,
-    atol: PyTree,
-    max_steps: ArrayLike,
-    method: Method,
-    options: Options,
-) -> tuple[Control, Control]:
-    single = layout.eps > 1e-10
-    rtol = (1e-4 if single else 1e-7) if rtol is None else rtol
-    atol = (1e-6 if single else 1e-9) if atol is None else atol
-    _check_tolerances("", rtol, atol, layout.eps)
-    _check_tolerances("backward_", options.backward_rtol, options.backward_atol, layout.eps)
-    _check_step_controls(options)
+def _controls(request: Request, flattening: Flattening, time_dtype: DTypeLike) -> list[Control]:
+    """For the forward pass and the backward one."""
+    options, single = request.options, flattening.eps > 1e-10
+    rtol = (1e-4 if single else 1e-7) if request.rtol is None else request.rtol
+    atol = (1e-6 if single else 1e-9) if request.atol is None else request.atol
+    check_controls(vars(options) | {"rtol": rtol, "atol": atol}, flattening.eps)
+    method = "dopri5" if request.method is None else request.method
 
     def number(value: Any, dtype: DTypeLike) -> PyTree:
         return value if value is None or isinstance(value, float) else jnp.asarray(value, dtype)
 
     forward = Control(
-        method=method,
-        rtol=layout.spread(rtol, "rtol"),
-        atol=layout.spread(atol, "atol"),
-        max_steps=_step_limit("max_steps", max_steps),
+        method=_method(method, "method", flattening, options),
+        rtol=flattening.spread(rtol, "rtol"),
+        atol=flattening.spread(atol, "atol"),
+        max_steps=_step_limit("max_steps", request.max_steps),
         max_step=number(options.max_step, time_dtype),
         fixed_step=number(options.fixed_step, time_dtype),
-        safety=number(options.safety, layout.dtype),
-        growth=number(options.growth, layout.dtype),
-        shrink=number(options.shrink, layout.dtype),
+        safety=number(options.safety, flattening.dtype),
+        growth=number(options.growth, flattening.dtype),
+        shrink=number(options.shrink, flattening.dtype),
     )
-    changes: dict[str, Any] = {}
-    changes["rtol"], changes["atol"] = _backward_tolerances(forward, options, layout)
+    changes = _backward_tolerances(forward, options, flattening)
     if options.backward_method is not None:
-        changes["method"] = _stepper(options.backward_method, "backward_method", layout, options)
+        changes["method"] = _method(options.backward_method, "backward_method", flattening, options)
     if options.backward_max_steps is not None:
         changes["max_steps"] = _step_limit("backward_max_steps", options.backward_max_steps)
-    return forward, dataclasses.replace(forward, **changes)
+    return [forward, dataclasses.replace(forward, **changes)]
 
 
-def _backward_tolerances(
-    forward: Control, options: Options, layout: Layout
-) -> tuple[PyTree, PyTree]:
+def _backward_tolerances(forward: Control, options: Options, flattening: Flattening) -> dict:
     """The forward `atol` is in the units of the state, which mean nothing to the costate."""
     rtol, atol = options.backward_rtol, options.backward_atol
     for name, value in ("backward_rtol", rtol), ("backward_atol", atol):
@@ -141,15 +122,15 @@ def _backward_tolerances(
             raise ValueError(f"{name} is {value!r}. Give one number.")
     if rtol is None:
         given = jnp.where(forward.rtol > 0, forward.rtol, jnp.minimum(forward.atol, 1e-3))
-        rtol = jnp.maximum(jnp.min(given), 4 * layout.eps)
-    rtol = jnp.asarray(rtol, layout.dtype)
-    return rtol, rtol / 10 if atol is None else jnp.asarray(atol, layout.dtype)
+        rtol = jnp.maximum(jnp.min(given), 4 * flattening.eps)
+    rtol = jnp.asarray(rtol, flattening.dtype)
+    return {"rtol": rtol, "atol": rtol / 10 if atol is None else jnp.asarray(atol, rtol.dtype)}
 
 
-def _anchors(options: Options, layout: Layout, samples: int | None) -> int:
+def _anchors(options: Options, flattening: Flattening, samples: int | None) -> int:
     if options.anchors is not None:
         return _count("anchors", options.anchors, 0)
-    state_bytes = sum(layout.sizes) * layout.dtype.itemsize * (samples or 1)
+    state_bytes = sum(flattening.sizes) * flattening.dtype.itemsize * (samples or 1)
     return min(max(_ANCHOR_BYTES // (_STATES_PER_ANCHOR * state_bytes), 16), 256)
 
 
@@ -160,13 +141,14 @@ def _backward_controls(options: Options) -> list[str]:
     return given + ["seminorm"] * options.seminorm
 
 
-def _check_combination(gradient: str, method: Method, observes: bool, options: Options) -> None:
+def _check_combination(request: Request, method: Method) -> None:
+    gradient, options, observes = request.gradient, request.options, request.functions.observe
     if gradient not in GRADIENTS:
-        raise ValueError(
-            f"gradient is {gradient!r}. Choose from {', '.join(map(repr, GRADIENTS))}."
-        )
+        raise ValueError(f"gradient is {gradient!r}. Choose from {str(GRADIENTS)[1:-1]}.")
     if options.anchors == 0 and (
-        observes or options.backward_method is not None or not isinstance(method, Explicit)
+        observes is not None
+        or options.backward_method is not None
+        or not isinstance(method, Explicit)
     ):
         raise ValueError(
             "anchors=0 solves the state backward, which only an explicit method of ours does, and "
@@ -189,13 +171,8 @@ def _check_combination(gradient: str, method: Method, observes: bool, options: O
         )
 
 
-def _start(
-    ts: jax.Array,
-    values: np.ndarray | None,
-    jumps: Jumps | None,
-    options: Options,
-    samples: int | None,
-) -> Start:
+def _start(request: Request, ts: jax.Array, values: np.ndarray | None) -> Start:
+    jumps, options, samples = request.functions.jumps, request.options, request.samples
     jump_times: PyTree = None
     if jumps is not None and jnp.asarray(given := unmarked(jumps.times)).size:
         jump_times = known(given)
@@ -217,12 +194,8 @@ def _start(
     if resume is not None:
         time = each(resume.t, "The time of the resumed state")
         seam = jnp.where(resume.jumped, time, never(ts))
-    return Start(
-        ts,
-        make_clock(jax.lax.stop_gradient(ts) if values is None else values, jump_times),
-        None if step is None else each(step, "The first step"),
-        seam,
-    )
+    clock = make_clock(jax.lax.stop_gradient(ts) if values is None else values, jump_times)
+    return Start(ts, clock, None if step is None else each(step, "The first step"), seam)
 
 
 def _checked_marks(tree: PyTree, samples: int | None) -> PyTree:
@@ -254,41 +227,24 @@ def _checked_marks(tree: PyTree, samples: int | None) -> PyTree:
 
 
 def build_problem(
-    f: Callable[..., PyTree],
-    layout: Layout,
-    ts: Times,
-    args: PyTree,
-    *,
-    rtol: PyTree,
-    atol: PyTree,
-    max_steps: ArrayLike,
-    throw: bool,
-    options: Options,
-    jumps: Jumps | None = None,
-    events: Sequence[Event] = (),
-    samples: int | None = None,
-    gradient: str = "continuous",
-    method: object = None,
-    y0: PyTree = None,
-    observe: Callable[..., PyTree] | None = None,
-    caller: JaxSettings,
-) -> tuple[Problem, Layout]:
-    """And the layout of what it saves."""
-    method = _stepper(method, "method", layout, options)
-    _check_combination(gradient, method, observe is not None, options)
-    args, jumps = _checked_marks((args, jumps), samples)
+    request: Request, y0: PyTree, caller: JaxSettings, split_over: tuple[Hashable, ...] = ()
+) -> tuple[Problem, Flattening, Flattening]:
+    """Also the flattenings of the state, and of what is saved."""
+    options, samples, discrete = request.options, request.samples, request.gradient == "discrete"
+    flattening, given = Flattening.of(y0, samples is not None), request.functions
+    args, jumps = _checked_marks((given.args, given.jumps), samples)
+    given, events = given._replace(args=args, jumps=jumps), given.events
     may_stop = any(event.update is None for event in events)
-    ts, values = checked_times(ts, jumps, layout, samples, may_stop)
-    forward, backward = _controls(layout, ts.dtype, rtol, atol, max_steps, method, options)
+    ts, values = checked_times(request.ts, jumps, flattening, samples, may_stop)
+    forward, backward = _controls(request, flattening, ts.dtype)
+    _check_combination(request, forward.method)
     max_events = _count("max_events", options.max_events, 1)
     if all(event.update is None for event in events):
         max_events = min(len(events), 1)
-    anchors, limit = _anchors(options, layout, samples), known(max_steps)
+    anchors, limit = _anchors(options, flattening, samples), known(request.max_steps)
     settings = Settings(
-        groups=tuple((start, stop) for start, stop in layout.bounds if stop > start),
-        primal_size=sum(layout.sizes),
-        eps=layout.eps,
-        gradient=gradient,
+        leaves=tuple((start, stop) for start, stop in flattening.bounds if stop > start),
+        eps=flattening.eps,
         anchors=anchors,
         replays=anchors > 0 and (limit is None or bool(limit > anchors)),
         max_events=max_events,
@@ -296,22 +252,23 @@ def build_problem(
         seminorm=options.seminorm,
         probed=options.probe is not None,
         samples=samples,
-        throw=bool(throw),
+        throw=bool(request.throw),
         jax=caller,
         progress=options.progress,
-        may_share_steps=not _backward_controls(options) and options.fixed_step is None,
+        split_over=split_over,
     )
-    start = _start(ts, values, jumps, options, samples)
+    start = _start(request._replace(functions=given), ts, values)
     axes = varying_axes((y0, args, jumps, start, forward, backward))
-    given = Functions(f, args, jumps, events, observe)
     trace = functools.partial(
-        trace_system, given, samples, layout, ts.dtype, options.switches, caller
+        trace_system, given, samples, flattening, ts.dtype, options.switches, caller
     )
     system, observed = trace(axes)
     if not varying_axes(system) <= axes:
         axes |= varying_axes(system)
         system, _ = trace(axes)
     problem = Problem(system, start, forward, backward, settings).taping_switches()
-    if gradient == "discrete" and not (events or problem.switches.size or problem.switches.hidden):
+    if discrete and not (events or problem.switches.size or problem.switches.hidden):
         problem = dataclasses.replace(problem, backward=forward)
-    return vary(problem, axes), observed or layout
+    reuses = not _backward_controls(options) and options.fixed_step is None
+    problem = with_backward_pass(problem, discrete, reuses)
+    return vary(problem, axes), flattening, observed or flattening

@@ -10,7 +10,7 @@ from adjoint import sweep
 from adjoint._trees import PyTree
 
 from ._flow.segment import Flow
-from ._forward.tape import Steps
+from ._forward.tape import StepBuffer
 from ._problem.clock import Window, make_clock
 from ._problem.method import Method
 from ._problem.options import unmarked
@@ -18,7 +18,7 @@ from ._problem.problem import Problem
 
 
 class Dense(eqx.Module):
-    steps: Steps
+    steps: StepBuffer
     window: Window
     end: jax.Array
     y_end: jax.Array

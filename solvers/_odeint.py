@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from adjoint._trees import PyTree
 
-from ._problem.layout import Layout
+from ._problem.flattening import Flattening
 from ._problem.options import Options, Times
 from ._solve import solve
 
@@ -30,7 +30,7 @@ def odeint(
     `rtol` is raised to what the state's precision can deliver, since the default is below that
     of float32. A failure raises, and does not return a wrong number.
     """
-    floor = 4 * Layout.of(y0).eps
+    floor = 4 * Flattening.of(y0).eps
     with jax.ensure_compile_time_eval():
         rtol = jnp.where(jnp.asarray(rtol) >= 0, jnp.maximum(rtol, floor), rtol)
     intervals = max(jnp.asarray(t).size - 1, 1)
@@ -39,18 +39,9 @@ def odeint(
         # JAX's odeint takes any result with the right entries: a list for an array, say.
         return _shaped_like(y, func(y, t, *args))
 
-    return solve(
-        field,
-        y0,
-        t,
-        args,
-        rtol=rtol,
-        atol=atol,
-        max_steps=mxstep * intervals,
-        options=Options(
-            max_step=None if isinstance(hmax, float) and hmax == float("inf") else hmax
-        ),
-    ).ys
+    options = Options(max_step=None if isinstance(hmax, float) and hmax == float("inf") else hmax)
+    controls: PyTree = {"rtol": rtol, "atol": atol, "max_steps": mxstep * intervals}
+    return solve(field, y0, t, args, options=options, **controls).ys
 
 
 def _shaped_like(y: PyTree, result: PyTree) -> PyTree:

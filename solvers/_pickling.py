@@ -9,13 +9,13 @@ import numpy as np
 from adjoint._pickling import Data, store_attributes, store_constant
 
 from ._dense import Dense
-from ._forward.tape import Step, Steps
+from ._forward.tape import Step, StepBuffer
 from ._methods import tableaux
 from ._methods.diffrax import Diffrax
 from ._methods.explicit import Explicit
 from ._methods.rosenbrock import Rosenbrock
 from ._problem.clock import Window
-from ._problem.layout import Layout
+from ._problem.flattening import Flattening
 from ._problem.options import BackwardProbe, count_failures
 from ._solution import Solution, Stats
 
@@ -26,20 +26,20 @@ _METHODS = {
 } | {"stiff": Rosenbrock()}
 
 
-def _dump_layout(layout: Layout) -> Data:
+def _dump_layout(flattening: Flattening) -> Data:
     """The tree is stored as a state with a zero for each array."""
-    leaves = [0 if constant is None else constant for constant in layout.constants]
+    leaves = [0 if constant is None else constant for constant in flattening.constants]
     return {
-        "template": layout.structure.unflatten(leaves),
-        "shapes": layout.shapes,
-        "dtypes": [dtype.name for dtype in layout.dtypes],
+        "template": flattening.structure.unflatten(leaves),
+        "shapes": flattening.shapes,
+        "dtypes": [dtype.name for dtype in flattening.dtypes],
     }
 
 
-def _load_layout(data: Data) -> Layout:
+def _load_layout(data: Data) -> Flattening:
     leaves, structure = jax.tree.flatten(data["template"])
     constants = tuple(None if type(leaf) is int else leaf for leaf in leaves)
-    return Layout(structure, constants, data["shapes"], tuple(map(np.dtype, data["dtypes"])))
+    return Flattening(structure, constants, data["shapes"], tuple(map(np.dtype, data["dtypes"])))
 
 
 def _dump_dense(data: Data) -> Data:
@@ -57,7 +57,7 @@ def _dump_dense(data: Data) -> Data:
 def _load_dense(data: Data) -> Data:
     (*rows, total), method = data["steps"], data["method"]
     return data | {
-        "steps": Steps(Step(*rows), total),
+        "steps": StepBuffer(Step(*rows), total),
         "window": Window(*data["window"]),
         "method": _METHODS[method] if isinstance(method, str) else Diffrax(method),
     }
@@ -75,7 +75,7 @@ def _load_probe(data: Data) -> Data:
 store_attributes(
     "adjoint.solvers.BackwardProbe", BackwardProbe, {"_failures": "failures"}, load=_load_probe
 )
-store_constant("adjoint.solvers.Layout", Layout, _dump_layout, _load_layout)
+store_constant("adjoint.solvers.Layout", Flattening, _dump_layout, _load_layout)
 store_attributes("adjoint.solvers.Dense", Dense, dump=_dump_dense, load=_load_dense)
 store_attributes("adjoint.solvers.Stats", Stats)
 store_attributes("adjoint.solvers.Solution", Solution, {"_dense": "dense", "_layout": "layout"})

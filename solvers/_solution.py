@@ -11,8 +11,7 @@ from adjoint._trees import PyTree
 from ._dense import Dense
 from ._forward.integrate import Values
 from ._forward.summary import Summary
-from ._problem.clock import clock_of
-from ._problem.layout import Layout
+from ._problem.flattening import Flattening
 from ._problem.options import SolverState
 from ._problem.problem import Problem
 
@@ -48,7 +47,7 @@ class Solution(eqx.Module):
     """The place in `events` of each that fired, and then -1."""
     state: SolverState
     _dense: Dense | None
-    _layout: Layout = eqx.field(static=True)
+    _layout: Flattening = eqx.field(static=True)
 
     @property
     def ok(self) -> jax.Array:
@@ -70,7 +69,7 @@ class Solution(eqx.Module):
 
 @eqx.filter_jit
 def assemble(
-    problem: Problem, layout: Layout, saved: Layout, values: Values, summary: Summary
+    problem: Problem, flattening: Flattening, saved: Flattening, values: Values, summary: Summary
 ) -> Solution:
     report, times, indices = summary.report, values.event_times, summary.event_indices
     end, y_end = (
@@ -85,7 +84,7 @@ def assemble(
         end = jnp.where(stopping.any(-1), jnp.where(stopping, times, 0).sum(-1), end)
     dense = None
     if summary.dense is not None:
-        window = problem.per_sample(lambda problem: clock_of(problem).whole)
+        window = problem.per_sample(lambda problem: problem.clock.whole)
         dense = Dense(
             *jax.lax.stop_gradient((summary.dense, window, end)), y_end, problem.forward.method
         )
@@ -99,8 +98,8 @@ def assemble(
         event_times=times,
         event_indices=indices,
         state=SolverState(
-            end, layout.unflatten(y_end), jax.lax.stop_gradient(summary.step), summary.jumped
+            end, flattening.unflatten(y_end), jax.lax.stop_gradient(summary.step), summary.jumped
         ),
         _dense=dense,
-        _layout=layout,
+        _layout=flattening,
     )

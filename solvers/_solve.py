@@ -17,12 +17,12 @@ from adjoint._tracing.settings import JaxSettings
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
-from ._arguments import build_problem
+from ._arguments import Request, build_problem
 from ._flow.segment import Flow
 from ._lax.mesh import with_auto_axes
-from ._problem.known import known
-from ._problem.layout import Layout
+from ._problem.checks import known
 from ._problem.options import BackwardProbe, Event, Jumps, Options, Times, is_per_sample
+from ._problem.system import Functions
 from ._solution import Solution, assemble
 
 
@@ -50,7 +50,7 @@ def solve(
     a function closes over.
 
     Args:
-        f: The field. It returns the same structure and shapes as `y0`.
+        f: The vector field. It returns the same structure and shapes as `y0`.
         y0: Any pytree of real or complex arrays.
         ts: Times in increasing or decreasing order. They may repeat. The last may be infinite,
             if an event stops the solve.
@@ -65,19 +65,19 @@ def solve(
         batch: Whether `y0`, and `ts` if it has two axes, lead with a batch axis. The functions
             are written for one sample, and each sample takes its own steps. `PerSample` marks
             arguments and jump times that differ from sample to sample.
-        gradient: "continuous" solves the adjoint equation under error control, on the forward
-            steps if they prove short enough. "discrete" is the exact derivative of those steps,
-            unchecked. "forward" also allows `jax.jvp` and `jax.jacfwd`.
+        gradient: "continuous" controls the error of the gradient. "discrete" backpropagates
+            through the forward steps, with no check that they are short enough for the gradient.
+            "forward" is like "continuous", and also allows `jax.jvp` and `jax.jacfwd`.
         method: "dopri5", the default; "dop853", for tight tolerances; "stiff"; or a diffrax solver.
-        options: Finer controls.
+        options: Finer controls, as `Options`.
         observe: A function of `(t, y, args)`, whose results are saved in place of the states.
     """
     options = Options() if options is None else options
     events = tuple(events) if isinstance(events, Sequence) else (events,)
-    _check_kind("options", options, Options)
-    _check_kind("jumps", Jumps(()) if jumps is None else jumps, Jumps)
+    _check_type("options", options, Options)
+    _check_type("jumps", Jumps(()) if jumps is None else jumps, Jumps)
     for event in events:
-        _check_kind("An entry of events", event, Event)
+        _check_type("An entry of events", event, Event)
     if any(map(is_per_sample, jax.tree.leaves((y0, ts), is_leaf=is_per_sample))):
         raise TypeError(
             "PerSample marks only args and jump times. With batch=True, y0 leads with the batch "
@@ -86,46 +86,28 @@ def solve(
     samples = _count_samples(y0) if batch else None
     _check_probe(options.probe, samples)
 
-    given = {
-        "f": f,
-        "ts": ts,
-        "args": args,
-        "rtol": rtol,
-        "atol": atol,
-        "max_steps": max_steps,
-        "throw": throw,
-        "options": options,
-        "jumps": jumps,
-        "events": events,
-        "samples": samples,
-        "gradient": gradient,
-        "method": method,
-        "observe": observe,
-    }
+    given = Functions(f, args, jumps, events, observe)
+    request = Request(given, ts, options, rtol, atol, max_steps, throw, gradient, method, samples)
     caller = JaxSettings.current()
     with caller.unchecked():
-        solution = with_auto_axes(functools.partial(_solve, caller), y0, given, batch)
-    return dataclasses.replace(
-        solution,
-        ts=jnp.asarray(ts if (values := known(ts)) is None else values, solution.state.t.dtype),
-    )
+        solution = with_auto_axes(functools.partial(_solve, caller), y0, request, batch)
+    ts = jnp.asarray(ts if (values := known(ts)) is None else values, solution.state.t.dtype)
+    return dataclasses.replace(solution, ts=ts)
 
 
-def _solve(caller: JaxSettings, y0: PyTree, given: dict[str, Any]) -> Solution:
-    batch = given["samples"] is not None
-    layout = Layout.of(y0, batch)
-    problem, saved = build_problem(layout=layout, y0=y0, caller=caller, **given)
-    flow, y = Flow(problem, given["options"].probe), layout.flatten(y0, batch)
+def _solve(caller: JaxSettings, y0: PyTree, request: Request) -> Solution:
+    problem, flattening, saved = build_problem(request, y0, caller)
+    flow, y = Flow(problem, request.options.probe), flattening.flatten(y0, problem.settings.batch)
     flow, y = vary((flow, y), varying_axes(problem))
-    mode: Gradient = "forward" if given["gradient"] == "forward" else "adjoint"
+    mode: Gradient = "forward" if request.gradient == "forward" else "adjoint"
     _, (values, summary) = sweep(flow, y, gradient=mode)
-    solution = assemble(flow.problem, layout, saved, values, summary)
+    solution = assemble(flow.problem, flattening, saved, values, summary)
     if solution._dense is not None:
         solution._dense.remember(flow.problem, y)
     return solution
 
 
-def _check_kind(name: str, value: Any, kind: type) -> None:
+def _check_type(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} is {value!r}. Pass a solvers.{kind.__name__}(...).")
 
@@ -144,7 +126,7 @@ def _count_samples(y0: PyTree) -> int:
 def _check_probe(probe: BackwardProbe | None, samples: int | None) -> None:
     if probe is None:
         return
-    _check_kind("probe", probe, BackwardProbe)
+    _check_type("probe", probe, BackwardProbe)
     shape = () if samples is None else (samples,)
     if probe.steps.shape != shape:
         raise ValueError(

@@ -7,9 +7,9 @@ from jax.typing import DTypeLike
 
 from adjoint._trees import PyTree
 
+from ._problem.checks import known, require
 from ._problem.clock import endless
-from ._problem.known import known, require
-from ._problem.layout import Layout
+from ._problem.flattening import Flattening
 from ._problem.options import Jumps, Times, is_per_sample, unmarked
 
 _COARSEST_TIME = 1e-2
@@ -17,7 +17,7 @@ _COARSEST_TIME = 1e-2
 
 
 def checked_times(
-    ts: Times, jumps: Jumps | None, layout: Layout, samples: int | None, may_stop: bool
+    ts: Times, jumps: Jumps | None, flattening: Flattening, samples: int | None, may_stop: bool
 ) -> tuple[jax.Array, np.ndarray | None]:
     """The times, and the same numbers in NumPy if they are known."""
     values, ts = known(ts), _as_times(ts)
@@ -43,27 +43,22 @@ def checked_times(
             values = None if values is None else np.broadcast_to(values, ts.shape)
         require("A jump time", jumps.times, lambda t: ~np.isnan(t), "Use inf for never.")
         dtypes.append(times.dtype)
-    dtype = jnp.result_type(layout.dtype, *(d for d in dtypes if d.kind == "f"))
+    dtype = jnp.result_type(flattening.dtype, *(d for d in dtypes if d.kind == "f"))
     if values is None:
         cast = _cast_or_nan(ts, dtype)
         return _bounded(cast) if may_stop else cast, None
     _check_resolved("ts", values, values, dtype)
     if jumps is not None and (given := known(unmarked(jumps.times))) is not None:
         _check_resolved("The jump times", given, values, dtype)
-    rounded = (
-        values.astype(dtype) if values.dtype.kind in "iu" else values.astype(ts.dtype).astype(dtype)
-    )
-    rounded = _bounded(rounded)
+    rounded = values if values.dtype.kind in "iu" else values.astype(ts.dtype)
+    rounded = _bounded(rounded.astype(dtype))
     return jnp.asarray(rounded), rounded
 
 
 def _bounded(ts: PyTree) -> PyTree:
     """With a number in the place of a last time of infinity."""
-    xp, is_last = (
-        np if isinstance(ts, np.ndarray) else jnp,
-        np.arange(ts.shape[-1]) == ts.shape[-1] - 1,
-    )
-    is_last = np.broadcast_to(is_last & (ts.shape[-1] > 1), ts.shape)
+    xp, count = np if isinstance(ts, np.ndarray) else jnp, ts.shape[-1]
+    is_last = np.broadcast_to((np.arange(count) == count - 1) & (count > 1), ts.shape)
     return xp.where(xp.isinf(ts) & is_last, xp.sign(ts) * endless(ts), ts).astype(ts.dtype)
 
 

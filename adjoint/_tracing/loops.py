@@ -19,9 +19,6 @@ from .varying import vary, varying_axes
 
 Carry = TypeVar("Carry")
 
-_LONGEST_UNROLLED = 300
-"""Equations. Beside more than these, a loop's own launches hardly count, and compiling does."""
-
 
 @jax.custom_batching.custom_vmap
 def any_sample(flag: jax.Array) -> jax.Array:
@@ -107,17 +104,17 @@ def repeat(
 
 
 def repeat_or_unroll(
-    start: int, stop: int, body: Callable[[Any, Carry], Carry], carry: Carry, like: PyTree
+    rounds: range, body: Callable[[Any, Carry], Carry], carry: Carry, like: PyTree, longest: int
 ) -> Carry:
-    """`repeat`, except that on a GPU a short body is written out, and gets `j` as a Python number.
-    There each result is a launch, and the counter and the choices that it makes cost several."""
-    if jax.default_backend() != "cpu":
-        traced = ComparableJaxpr(jax.make_jaxpr(body)(np.int32(start), carry).jaxpr)
-        if sum(1 for _ in traced.equations()) <= _LONGEST_UNROLLED:
-            for j in range(start, stop):
+    """`repeat`, except that a body of up to `longest` equations is written out, and gets `j` as a
+    Python number."""
+    if longest:
+        traced = ComparableJaxpr(jax.make_jaxpr(body)(np.int32(0), carry).jaxpr)
+        if sum(1 for _ in traced.equations()) <= longest:
+            for j in rounds:
                 carry = body(j, carry)
             return carry
-    return repeat(start, stop, body, carry, like)
+    return repeat(rounds.start, rounds.stop, body, carry, like)
 
 
 def select(flag: ArrayLike, chosen: PyTree, otherwise: PyTree) -> PyTree:

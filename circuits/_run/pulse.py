@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from adjoint._engine.segment import Segment
 from adjoint._tracing.closures import Hoisted
 from adjoint._trees import PyTree
-from adjoint.solvers import SolveError, Status
+from adjoint.solvers import Options, SolveError, Status
 from adjoint.solvers._interval import interval_segment
 from adjoint.solvers._problem.status import Report
 
@@ -123,6 +123,7 @@ class Pulse(eqx.Module):
         )
         # The solver bounds the mean error of an entry, so idle wires would dilute it.
         each_entry = tolerance / math.sqrt(2 ** (len(register.wires) + 1))
+        longest = jnp.where(duration > 0, duration / FEWEST_STEPS, 1)
         return interval_segment(
             functools.partial(_derivative, generator),
             state_like,
@@ -131,11 +132,9 @@ class Pulse(eqx.Module):
             self,
             rtol=max(each_entry, finest),
             atol=each_entry,
-            backward_rtol=max(tolerance, finest),
             max_steps=self.max_steps,
-            max_step=jnp.where(duration > 0, duration / FEWEST_STEPS, 1),
+            options=Options(max_step=longest, backward_rtol=max(tolerance, finest)),
             split_over=register.devices.axes if isinstance(register, ShardedRegister) else (),
-            throw=False,
         )
 
     def _tolerance(self, dtype: DTypeLike) -> float:

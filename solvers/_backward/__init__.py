@@ -1,5 +1,6 @@
 """The backward pass: the costate and the parameter integral.
 
-`backpropagate` walks each smooth piece with the continuous or the discrete adjoint, and applies
-the jump conditions of `saltation` between pieces. `checked` keeps the discrete if it is accurate.
+A `BackwardPass` is chosen once for each problem. It is made of a source of the state, and a stepper
+that takes the costate back over a smooth piece. `backpropagate` runs it over each piece in turn,
+and undoes the jump or event between them.
 """

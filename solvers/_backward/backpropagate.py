@@ -1,11 +1,10 @@
-"""The backward pass: refill the tape, walk a stretch back, undo a discontinuity, and repeat."""
+"""The backward pass of a solve: refill the tape, step back over it, undo a jump or event, and
+repeat."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -14,24 +13,25 @@ from adjoint._tracing.loops import batched_together, loop, read, select
 from adjoint._trees import PyTree, add_cotangents, cotangent_leaves, is_differentiable
 
 from .._forward.breakpoints import Breakpoint
-from .._forward.checks import control_checks
 from .._forward.integrate import Record, Values
-from .._forward.stepping import Progress, allowed_error
 from .._forward.tape import Anchor, Tape, replay
 from .._lax.pullback import zeros_for
-from .._lax.reductions import all_finite, greatest, total
-from .._methods.control import largest
-from .._problem.clock import Window, clock_of
+from .._lax.reductions import all_finite, largest
+from .._problem.clock import Window, cells_of
 from .._problem.options import PerSample, is_per_sample, marked_leaves, unmarked
 from .._problem.problem import Problem, System
-from .._problem.status import Report, Status, code
-from .._switches.field import Branch, Field
-from .checked import Checked, is_worth_checking
-from .continuous import Continuous
-from .discrete import Discrete
-from .saltation import BreakpointSums, undo_event, undo_jump
-from .switching import Switched, walk_across
-from .walk import AdjointProblem, AdjointState, Stretch, Walker, absorb_saves, save_cotangent
+from .._problem.status import Report, Status
+from .saltation import BreakpointSums
+from .state import (
+    AdjointProblem,
+    AdjointState,
+    Stretch,
+    absorb_saves,
+    save_cotangent,
+    time_cotangent,
+)
+from .stepper import Stepper
+from .switching import Switched, field_gradients, step_back_across
 
 
 class _Own(NamedTuple):
@@ -47,8 +47,6 @@ class _Carry(NamedTuple):
     tape: Tape | None
     entry: jax.Array
     """The row of the discontinuity, or the start, that this smooth piece begins with."""
-    piece: jax.Array
-    events: jax.Array
     sums: BreakpointSums
     replayed: jax.Array
     switched: Switched | None
@@ -59,33 +57,38 @@ def backpropagate(
 ) -> tuple[jax.Array, Problem, Report]:
     """The cotangents of the first state and of the problem, or NaN where they cannot be had."""
     marked, flags = marked_leaves(problem.system), unmarked(trained.system)
-    bars, rescaled = _loss_scaling(problem, bars)
+    bars, rescaled = loss_scaling(problem, bars)
 
-    def one(problem: Problem, *sample: PyTree) -> PyTree:
-        return _one_sample(problem, flags, marked, trained.start.ts, *sample)
+    def one(problem: Problem, ys: jax.Array, record: Record, bars: Values) -> PyTree:
+        given = problem.tightened(record.tightening), flags, marked, ys, jax.tree.leaves(bars)
+        adjoint = AdjointProblem.of(*given)._replace(cells=record.cells)
+        return _one_sample(adjoint, flags, trained.start.ts, record, bars)
 
     own, spoiled, report, shared = _without_failed_data(problem, record).per_sample(
         one, ys, record, bars, out_axes=(0, 0, 0, None)
     )
     own, shared = rescaled((jax.tree.map(lambda x: _spoil(spoiled, x), own), shared))
     ts = own.ts if own.ts is None or own.ts.ndim == problem.start.ts.ndim else own.ts.sum(0)
+    system, each = unmarked(problem.system), own.system
+    if problem.settings.batch:
+        of_marked, others = _by_mark(system, each, marked)
+        each = add_cotangents(system, of_marked, jax.tree.map(lambda x: x.sum(0), others))
+    shared = jax.tree.map(lambda x: _spoil(jnp.any(spoiled), x), shared)
+    return own.y0, problem_cotangent(problem, add_cotangents(system, shared, each), ts), report
+
+
+def problem_cotangent(problem: Problem, system_bar: PyTree, ts_bar: jax.Array | None) -> Problem:
+    """From that of its system without the marks, and that of its times."""
     leaves, structure = jax.tree.flatten(problem.system)
-    columns = (cotangent_leaves(unmarked(problem.system), x) for x in (own.system, shared))
-    found = []
-    for leaf, is_own, each, total_part in zip(
-        leaves, jax.tree.leaves(marked), *columns, strict=True
-    ):
-        parts = [] if total_part is None else [_spoil(jnp.any(spoiled), total_part)]
-        if each is not None:
-            parts.append(each.sum(0) if problem.settings.batch and not is_own else each)
-        found.append(functools.reduce(jnp.add, parts).astype(leaf.dtype) if parts else None)
-    system = jax.tree.unflatten(structure, found)
+    pairs = zip(leaves, cotangent_leaves(unmarked(problem.system), system_bar), strict=True)
+    system = jax.tree.unflatten(
+        structure, [b if b is None else b.astype(x.dtype) for x, b in pairs]
+    )
     blank = jax.tree.map(lambda _: None, problem)
-    start = blank.start._replace(ts=ts)
-    return own.y0, Problem(system, start, blank.forward, blank.backward, problem.settings), report
+    return dataclasses.replace(blank, system=system, start=blank.start._replace(ts=ts_bar))
 
 
-def _loss_scaling(problem: Problem, bars: Values) -> tuple[Values, Callable[[PyTree], PyTree]]:
+def loss_scaling(problem: Problem, bars: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     """Cotangents of about 1 if they must pass through float16, where a small one would underflow.
     And the way back."""
     if not problem.system.field.primal.uses_float16:
@@ -120,83 +123,40 @@ def _spoil(spoiled: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _one_sample(
-    problem: Problem,
-    trained: PyTree,
-    marked: PyTree,
-    trains_times: bool,
-    ys: jax.Array,
-    record: Record,
-    bars: Values,
+    adjoint: AdjointProblem, trained: PyTree, trains_times: bool, record: Record, bars: Values
 ) -> PyTree:
-    problem = problem.tightened(record.tightening)
-    sizes = [jnp.abs(x).astype(ys.dtype) for x in jax.tree.leaves(bars)]
-    unit = problem.agreed(largest(map(greatest, sizes)))
-    # This sum cannot overflow. It is zero if every entry is, and NaN if any is not finite.
-    weight = sum(total(barrier(jnp.minimum(size, 1) + 0 * size)) for size in sizes)
-    weight, rebuilds = problem.agreed(jnp.asarray(weight), jax.lax.psum), problem.settings.rebuilds
-    idle = (weight == 0) & (not rebuilds)
-    adjoint = _adjoint_problem(
-        problem, trained, marked, record, ys, bars.ys, select(weight == 0, 1, unit)
-    )
-    discrete = problem.settings.gradient == "discrete"
-    walker = _walker(adjoint)
-
+    problem, marked, ys = adjoint.problem, adjoint.own, adjoint.ys
     # A sample with nothing to pull back takes no step, and adds zero even if it failed.
-    solved = record.point.progress.status == 0
-    refusal = 0 if record.doubt is None else record.doubt.refusal
-    progress = Progress.fresh(problem, select(solved & ~idle, refusal, -1))
-    progress = progress._replace(switches=record.point.progress.switches).failing(
-        *([] if discrete else control_checks(problem.backward, problem.settings.eps)),
-        (jnp.isnan(weight), Status.COTANGENT_NOT_FINITE),
-    )
-    carry = _walk_all(
-        adjoint, walker, record, bars, _begin(adjoint, walker, record, bars, progress, trains_times)
-    )
+    stepper, idle = problem.settings.backward_pass(adjoint), adjoint.weight == 0
+    carry = _all_pieces(stepper, record, bars, _begin(stepper, record, bars, idle, trains_times))
     state = carry.state
 
-    field, shared_field = walker.gradients(state.sums)
-    if carry.switched is not None:
-        field, shared_field = _with_switches(
-            adjoint, trained.field, field, shared_field, carry.switched
-        )
+    field, shared_field = field_gradients(stepper, state, carry.switched, trained.field)
     ts_bar = _times_bar(adjoint, record, carry) if trains_times else None
-    sums, observe_bar = (
-        carry.sums.finished(adjoint, record.breakpoints.rows),
-        state.observed and state.observed[0],
-    )
+    sums = carry.sums.finished(adjoint, record.breakpoints.rows)
+    observe_bar = state.observed and state.observed[0]
     blank = jax.tree.map(lambda _: None, problem.system)
     own_bar = dataclasses.replace(blank, field=field, jump_times=sums.jump_times)
     parts = {"field": shared_field, "jump": sums.jump, "observe": observe_bar}
     parts |= {"conditions": sums.conditions, "react": sums.react}
     of_marked, shared = _by_mark(problem.system, dataclasses.replace(blank, **parts), marked)
     own = _Own(state.costate, ts_bar, add_cotangents(problem.system, own_bar, of_marked))
-    finite = all_finite(own) & all_finite(shared)
-    progress = state.progress.failing((~finite, Status.DERIVATIVE_NOT_FINITE))
-    if not (problem.settings.anchors or rebuilds):
-        escaped = (progress.status > 0) & (jnp.max(jnp.abs(state.y)) > 1e3 * jnp.max(jnp.abs(ys)))
-        progress = progress._replace(status=select(escaped, code(Status.DRIFT), progress.status))
+    state = state.failing(~(all_finite(own) & all_finite(shared)), Status.DERIVATIVE_NOT_FINITE)
+    progress = barrier(state.progress._replace(status=stepper.source.cause_of_failure(state)))
     own = jax.tree.map(lambda x: select(idle, 0, x), own)
-    progress = barrier(progress)
     spoiled = ~idle & (progress.status != 0)
     if record.event_indices is not None:
         spoiled |= jnp.any((record.event_indices < 0) & (bars.event_times != 0))
-    evaluations = walker.evaluations(state) + problem.forward.method.cost() * carry.replayed
-    s = state.s if record.doubt is None else select(refusal != 0, record.doubt.s, state.s)
+    evaluations = stepper.evaluations(state) + problem.forward.method.cost() * carry.replayed
+    crossings = record.conditioning
+    s = state.s if crossings is None else select(crossings.refusal != 0, crossings.s, state.s)
     report = progress.report(problem, s, evaluations)._replace(
         status=jnp.maximum(progress.status, 0), replayed=carry.replayed, drift=state.drift
     )
-    if rebuilds:
-        report = report._replace(rebuilt=select(spoiled, jnp.nan, state.y))
     if state.influence is not None:
-        at_saves = adjoint.unit * jnp.max(allowed_error(problem, jnp.max(jnp.abs(ys), axis=0)))
+        at_saves = adjoint.unit * jnp.max(problem.norm.allowed(jnp.max(jnp.abs(ys), axis=0)))
         report = report._replace(amplification=state.influence / at_saves)
     return own, spoiled, report, shared
-
-
-def _walker(adjoint: AdjointProblem) -> Walker:
-    if adjoint.problem.settings.gradient == "discrete":
-        return Discrete(adjoint)
-    return Checked(adjoint) if is_worth_checking(adjoint) else Continuous(adjoint)
 
 
 def _by_mark(system: System, bar: PyTree, marked: PyTree) -> list[PyTree]:
@@ -204,39 +164,6 @@ def _by_mark(system: System, bar: PyTree, marked: PyTree) -> list[PyTree]:
     pairs = list(zip(cotangent_leaves(system, bar), jax.tree.leaves(marked), strict=True))
     halves = ([x if flag == wanted else None for x, flag in pairs] for wanted in (True, False))
     return [jax.tree.unflatten(jax.tree.structure(system), half) for half in halves]
-
-
-def _adjoint_problem(
-    problem: Problem,
-    trained: PyTree,
-    marked: PyTree,
-    record: Record,
-    ys: jax.Array,
-    ys_bar: jax.Array,
-    unit: jax.Array,
-) -> AdjointProblem:
-    field, offsets, moves = problem.system.field, None, True
-    if isinstance(field, Field) and field.switches.size:
-        moves = field.moves_with(trained.field)
-        if any(trained.field.tables):
-            offsets, untrained = field.blank_offsets(), (False,) * len(field.tables)
-            trained = eqx.tree_at(lambda system: system.field.tables, trained, untrained)
-    return AdjointProblem(
-        problem, clock_of(problem), trained, marked, ys, ys_bar, unit, offsets, moves, record.cells
-    )
-
-
-def _with_switches(
-    adjoint: AdjointProblem, trained: PyTree, own: PyTree, shared: PyTree, switched: Switched
-) -> tuple[PyTree, PyTree]:
-    """The two parts of the field's cotangent, with the boundary terms and the tables'."""
-    field = adjoint.problem.system.field
-    shared = add_cotangents(field, shared, switched.field)
-    if adjoint.offsets is None:
-        return own, shared
-    rows = zip(switched.tables, field.primal.tables, trained.tables, strict=True)
-    tables = tuple(bar.reshape(table.shape) if wanted else None for bar, table, wanted in rows)
-    return dataclasses.replace(own, tables=tables), shared
 
 
 def _after_the_last_step(
@@ -247,8 +174,7 @@ def _after_the_last_step(
     system, count, y = adjoint.problem.system, len(adjoint.clock.saves), adjoint.ys[-1]
     if bars.final is None:
         if not any(system.stops):
-            # XLA would make the constant of every pulse of a circuit before it ran the first.
-            return 0 * y if adjoint.problem.settings.rebuilds else jnp.zeros_like(y), None
+            return jnp.zeros_like(y), None
         cut_off = jnp.arange(count) >= record.filled
         return jnp.sum(select(cut_off[:, None], adjoint.ys_bar, 0), axis=0), None
 
@@ -257,51 +183,28 @@ def _after_the_last_step(
         return carry[0] + bar, carry[1] + due, observed
 
     times_bar = jnp.zeros_like(adjoint.clock.saves) if trains_times else None
-    carry = (
-        bars.final,
-        record.filled,
-        (zeros_for(system.observe, adjoint.trained.observe), times_bar),
-    )
+    observed = zeros_for(system.observe, adjoint.trained.observe), times_bar
+    carry = bars.final, record.filled, observed
     if any(system.stops):
         carry = loop(lambda carry: carry[1] < count, add, carry)
     return carry[0], carry[2]
 
 
 def _begin(
-    adjoint: AdjointProblem,
-    walker: Walker,
-    record: Record,
-    bars: Values,
-    progress: Progress,
-    trains_times: bool,
+    stepper: Stepper, record: Record, bars: Values, idle: jax.Array, trains_times: bool
 ) -> _Carry:
-    filled, point = record.filled, record.point
+    adjoint, zero = stepper.adjoint, jnp.int32(0)
     costate, observed = _after_the_last_step(adjoint, record, bars, trains_times)
-    index = jnp.int32(0) if record.tape is None else record.tape.steps.total - 1
-    sums, zero = walker.begin(point, costate), jnp.zeros_like(adjoint.unit)
-    influence = zero if adjoint.problem.settings.probed else None
-    state = AdjointState(
-        point.s, adjoint.ys[-1], costate, filled, index, progress, zero, influence, None
-    )
-    state, replayed = batched_together((state, jnp.int32(0)))
-    return _Carry(
-        absorb_saves(adjoint, state._replace(sums=sums, observed=observed)),
-        record.tape,
-        record.breakpoints.total - 1,
-        record.piece,
-        jnp.int32(0)
-        if record.event_indices is None
-        else jnp.sum(record.event_indices >= 0, dtype=jnp.int32),
-        BreakpointSums.begin(adjoint),
-        replayed,
-        Switched.begin(adjoint, point.hold),
-    )
+    state = stepper.begin(record.point, record.conditioning, costate, ~idle)
+    behind = zero if record.tape is None else record.tape.steps.total - 1
+    unseen, behind, replayed, _ = batched_together((record.filled, behind, zero, state.s))
+    state = absorb_saves(adjoint, state._replace(unseen=unseen, behind=behind, observed=observed))
+    sums, switched = BreakpointSums.begin(adjoint), Switched.begin(adjoint, record.point.mode)
+    return _Carry(state, record.tape, record.breakpoints.total - 1, sums, replayed, switched)
 
 
-def _walk_all(
-    adjoint: AdjointProblem, walker: Walker, record: Record, bars: Values, carry: _Carry
-) -> _Carry:
-    has_breakpoints = adjoint.problem.has_breakpoints
+def _all_pieces(stepper: Stepper, record: Record, bars: Values, carry: _Carry) -> _Carry:
+    adjoint, has_breakpoints = stepper.adjoint, stepper.problem.has_breakpoints
 
     def unfinished(carry: _Carry) -> jax.Array:
         progress, more = carry.state.progress, carry.state.s > adjoint.clock.start
@@ -309,45 +212,32 @@ def _walk_all(
 
     def advance(carry: _Carry, active: jax.Array) -> _Carry:
         entry = read(record.breakpoints.rows, carry.entry)
-        window = adjoint.clock.window(carry.piece)
-        stretch = _stretch(window, carry, entry)
-        if carry.switched is None:
-            state = walker.walk(carry.state, stretch)
-        else:
-            assert isinstance(walker, Continuous | Discrete)
-            first = entry.hold_after.cells
-            state, switched = walk_across(
-                adjoint, walker, carry.state, carry.switched, stretch, first
-            )
-            carry = carry._replace(switched=switched)
+        piece = entry.piece + (~entry.is_event & (carry.entry > 0))
+        window, steps = adjoint.clock.window(piece), carry.tape and carry.tape.steps
+        # As much of the present smooth piece as the tape holds.
+        floor = jnp.maximum(steps.start_of(steps.oldest), entry.s) if steps else entry.s
+        stretch = Stretch(window, floor, steps, cells_of(entry.mode_after))
+        state, switched = step_back_across(stepper, carry.state, carry.switched, stretch)
         arrived = active & (state.progress.status == 0) & (state.s <= entry.s)
-        carry = carry._replace(state=walker.restore(state, entry.y_after, arrived))
-        carry = _refill(adjoint, window, carry, entry)
+        state = stepper.source.restore(state, entry.y_after, arrived)
+        carry = _refill(adjoint, window, carry._replace(state=state, switched=switched), entry)
         if has_breakpoints:
             carry = _undo_breakpoint(adjoint, carry, entry, bars, arrived & (carry.entry > 0))
         return carry
 
-    if has_breakpoints or adjoint.problem.settings.replays:
+    if has_breakpoints or stepper.problem.settings.replays:
         return loop(unfinished, advance, carry)
     return advance(carry, unfinished(carry))
 
 
-def _stretch(window: Window, carry: _Carry, entry: Breakpoint) -> Stretch:
-    """As much of the present smooth piece as the tape holds."""
-    if carry.tape is None:
-        return Stretch(window, entry.s, None)
-    steps = carry.tape.steps
-    return Stretch(window, jnp.maximum(steps.start_of(steps.oldest), entry.s), steps)
-
-
 def _refill(adjoint: AdjointProblem, window: Window, carry: _Carry, entry: Breakpoint) -> _Carry:
-    """A walk that ends short of the piece's start has used up the tape."""
+    """A stretch that ends short of the piece's start has used up the tape."""
     if carry.tape is None or carry.tape.anchors is None:
         return carry
     problem, state = adjoint.problem, carry.state
-    floor = barrier(Anchor(entry.s, entry.y_after, entry.h, entry.hold_after))
+    floor = barrier(Anchor(entry.s, entry.y_after, entry.h, entry.mode_after))
     status = state.progress.status
-    tape, progress = replay(problem, adjoint.clock, window, carry.tape, floor, state.s, status)
+    tape, progress = replay(problem, window, carry.tape, floor, state.s, status)
     state = state._replace(
         behind=select(barrier(floor.s < state.s), barrier(tape.steps.total - 1), state.behind),
         progress=state.progress._replace(status=progress.status),
@@ -358,59 +248,33 @@ def _refill(adjoint: AdjointProblem, window: Window, carry: _Carry, entry: Break
 def _undo_breakpoint(
     adjoint: AdjointProblem, carry: _Carry, entry: Breakpoint, bars: Values, due: jax.Array
 ) -> _Carry:
-    costate, sums, events = carry.state.costate, carry.sums, carry.events
+    costate, sums = carry.state.costate, carry.sums
     if adjoint.problem.has_jumps:
-        costate, sums = undo_jump(adjoint, entry, carry.entry, due & ~entry.is_event, costate, sums)
+        costate, sums = sums.undo_jump(adjoint, entry, due & ~entry.is_event, costate)
     if adjoint.problem.has_events:
         is_due = due & entry.is_event
-        events -= is_due
-        time_bar, state_bar = read((bars.event_times, bars.event_states), events)
-        state_bar = 0 if state_bar is None else state_bar
-        costate, sums = undo_event(adjoint, entry, is_due, costate, sums, time_bar, state_bar)
+        time_bar, state_bar = read((bars.event_times, bars.event_states), entry.fired)
+        state_bar = jnp.zeros_like(costate) if state_bar is None else state_bar
+        costate, sums = sums.undo_event(adjoint, entry, is_due, (time_bar, state_bar, costate))
     switched = carry.switched
-    if switched is not None and entry.hold is not None:
-        switched = switched._replace(cells=select(due, entry.hold.cells, switched.cells))
-    return carry._replace(
-        switched=switched,
-        state=carry.state._replace(costate=costate, y=select(due, entry.y, carry.state.y)),
-        entry=carry.entry - due,
-        piece=select(due, entry.piece, carry.piece),
-        events=events,
-        sums=sums,
-    )
+    if switched is not None and entry.mode is not None:
+        switched = switched._replace(cells=select(due, entry.mode.cells, switched.cells))
+    state = carry.state._replace(costate=costate, y=select(due, entry.y, carry.state.y))
+    return carry._replace(state=state, entry=carry.entry - due, sums=sums, switched=switched)
 
 
 def _times_bar(adjoint: AdjointProblem, record: Record, carry: _Carry) -> jax.Array:
     """A later save sees a later state. A later start holds the whole solution back."""
-    clock, field = adjoint.clock, adjoint.problem.system.field
-
-    def power(
-        s: jax.Array, piece: jax.Array, y: jax.Array, bar: jax.Array, branch: Branch | None
-    ) -> jax.Array:
-        product = jnp.sum(bar * field(clock.window(piece).time(s), y, branch)).astype(s.dtype)
-        return select(jnp.any(bar != 0), product, 0)
-
-    filled, start = jnp.arange(len(clock.saves)) < record.filled, read(record.breakpoints.rows, 0)
+    problem, clock, start = adjoint.problem, adjoint.clock, read(record.breakpoints.rows, 0)
+    t0 = clock.window(start.piece).time(clock.start)
+    first = t0, start.y, carry.state.costate, start.cells[0]
     if carry.state.observed is not None:
-        branch = start.hold and Branch(start.hold.cells)
-        first = power(clock.start, carry.piece, start.y, carry.state.costate, branch)
-        return carry.state.observed[1] - jnp.pad(first[None], (0, len(clock.saves) - 1))
-    if adjoint.problem.settings.rebuilds:
-        cells = (
-            [None] * 2
-            if record.cells is None
-            else [Branch(start.hold.cells), Branch(record.cells[-1])]
-        )
-        first = power(clock.start, carry.piece, carry.state.y, carry.state.costate, cells[0])
-        last = power(clock.end, carry.piece, adjoint.ys[-1], adjoint.ys_bar[-1], cells[1])
-        return jnp.stack([-first, last])
-    powers = jax.vmap(power)(
-        jnp.append(clock.start, clock.saves),
-        jnp.append(carry.piece, jax.vmap(clock.piece_at)(clock.saves)),
-        jnp.concatenate([start.y[None], adjoint.ys]),
-        jnp.concatenate([carry.state.costate[None], select(filled[:, None], adjoint.ys_bar, 0)]),
-        None
-        if record.cells is None
-        else Branch(jnp.concatenate([start.hold.cells[None], record.cells])),
-    )
-    return powers[1:] - jnp.pad(powers[:1], (0, len(clock.saves) - 1))
+        of_start, of_saves = time_cotangent(problem, *first)[None], carry.state.observed[1]
+    else:
+        filled = (jnp.arange(len(clock.saves)) < record.filled)[:, None]
+        times = jax.vmap(clock.time_after_jumps)(clock.saves)
+        saves = times, adjoint.ys, select(filled, adjoint.ys_bar, 0), record.cells
+        rows = jax.tree.map(lambda x, rest: jnp.concatenate([x[None], rest]), first, saves)
+        found = jax.vmap(lambda *row: time_cotangent(problem, *row))(*rows)
+        of_start, of_saves = found[:1], found[1:]
+    return of_saves - jnp.pad(of_start, (0, len(clock.saves) - 1))

@@ -1,5 +1,6 @@
 """The discrete adjoint: the exact derivative of the accepted steps."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,15 +13,15 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import any_sample, batched_together, loop, read, repeat, select
 from adjoint._trees import PyTree
 
-from .._forward.stepping import Point
 from .._forward.tape import Step
 from .._lax.packing import Packing
 from .._lax.pullback import Apply, accumulate, pull_if
 from .._methods.explicit import Explicit, Polynomial, fraction, row
 from .._methods.rosenbrock import Rosenbrock
-from .._switches.field import Offsets
-from .walk import (
-    AdjointProblem,
+from .._methods.stepping import Point
+from .._problem.clock import Window
+from .._problem.norm import SMALL_LEAF
+from .state import (
     AdjointState,
     Stretch,
     call_field,
@@ -29,6 +30,7 @@ from .walk import (
     note_progress,
     save_cotangent,
 )
+from .stepper import Stepper
 
 
 class Cotangents(NamedTuple):
@@ -37,6 +39,9 @@ class Cotangents(NamedTuple):
     y: jax.Array
     slopes: jax.Array
     sums: PyTree
+
+
+Several = list[Cotangents]
 
 
 class Seed(NamedTuple):
@@ -56,15 +61,16 @@ class _Carry(NamedTuple):
     """A step's first stage is the last of the step before, which pulls it back for both."""
 
 
-class Discrete:
-    """Walks back over the forward steps, whose stages the tape holds."""
+class Discrete(Stepper):
+    """Goes back over the forward steps, whose stages the tape holds."""
 
-    def __init__(self, adjoint: AdjointProblem) -> None:
-        self.adjoint, self.field = adjoint, adjoint.problem.system.field
+    def __init__(self, *parts: PyTree) -> None:
+        super().__init__(*parts)
+        adjoint, self.field = self.adjoint, self.problem.system.field
         trained = eqx.filter(self.field, adjoint.trained.field)
         self.is_own = eqx.filter(adjoint.own.field, adjoint.trained.field)
         # Apart, since one half is each sample's and the other their total.
-        self.packings = [Packing(half) for half in eqx.partition(trained, self.is_own)]
+        self.packings = [Packing(half, SMALL_LEAF) for half in eqx.partition(trained, self.is_own)]
         method = adjoint.problem.forward.method
         assert isinstance(method, Polynomial)
         self.method = method
@@ -72,7 +78,7 @@ class Discrete:
     def evaluations(self, state: AdjointState) -> jax.Array:
         return self.method.cost() * state.progress.attempts
 
-    def begin(self, point: Point, costate: jax.Array) -> PyTree:
+    def first_sums(self, point: Point, costate: jax.Array) -> PyTree:
         return [packing.zeros() for packing in self.packings], self.adjoint.offsets
 
     def gradients(self, sums: PyTree) -> tuple[PyTree, PyTree]:
@@ -83,13 +89,10 @@ class Discrete:
         packed = list(map(Packing.join, self.packings, eqx.partition(part, self.is_own)))
         return accumulate(total, (packed, offsets_bar))
 
-    def take_offsets(self, sums: PyTree) -> tuple[PyTree, Offsets]:
+    def take_offsets(self, sums: PyTree) -> tuple[PyTree, PyTree]:
         return (sums[0], self.adjoint.offsets), sums[1]
 
-    def restore(self, state: AdjointState, y: jax.Array, due: jax.Array) -> AdjointState:
-        return state
-
-    def walk(self, state: AdjointState, stretch: Stretch) -> AdjointState:
+    def step_back(self, state: AdjointState, stretch: Stretch) -> AdjointState:
         def unfinished(carry: _Carry) -> jax.Array:
             return (carry.state.progress.status == 0) & (carry.state.s > stretch.floor)
 
@@ -98,7 +101,6 @@ class Discrete:
         return loop(unfinished, lambda c, active: self._step(c, stretch, active), start).state
 
     def _step(self, carry: _Carry, stretch: Stretch, active: jax.Array) -> _Carry:
-        assert stretch.steps is not None
         state, step = carry.state, barrier(stretch.steps.at(carry.state.behind))
         seed = self.seed(state, step, active)
         if isinstance(self.method, Explicit):
@@ -109,7 +111,7 @@ class Discrete:
             bars = Cotangents(seed.y, barrier(from_next) + seed.slopes, state.sums)
             # The last step of a stretch has no step before it, and pulls back its own first stage.
             stop = barrier(-any_sample(active & (step.start <= stretch.floor)).astype(jnp.int32))
-            (bars,) = self.pull_stages(stretch, step, active, [bars], stop)
+            (bars,) = self.pull_stages(stretch.window, step, active, [bars], stop)
             slope_bar = select(stop < 0, 0, bars.slopes[0])
         else:
             bars = Cotangents(seed.y, seed.slopes, state.sums)
@@ -141,20 +143,14 @@ class Discrete:
         return pull_if(active, batch, apply, self.field, adjoint.trained.field, inputs, at, bar)
 
     def pull_stages(
-        self,
-        stretch: Stretch,
-        step: Step,
-        active: jax.Array,
-        several: list[Cotangents],
-        stop: ArrayLike,
-    ) -> list[Cotangents]:
+        self, window: Window, step: Step, active: jax.Array, several: Several, stop: ArrayLike
+    ) -> Several:
         """One by one, from the stages that the tape holds, down to the one above `stop`."""
-        (y, stages), window, method = step.curve, stretch.window, self.method
-        h = step.end - step.start
+        (y, stages), method, h = step.curve, self.method, step.end - step.start
         assert isinstance(method, Explicit)
 
-        def stage(j: jax.Array, several: list[Cotangents]) -> list[Cotangents]:
-            at = window.time(method.stage_time(j, step.start, step.end)), window.branch
+        def stage(j: jax.Array, several: Several) -> Several:
+            at = window.time(method.stage_time(j, step.start, step.end)), window.cells
             given = barrier([window.sign.astype(y.dtype) * read(x.slopes, j) for x in several])
             found = self._pull(active, call_field, method.stage_state(j, y, h, stages), at, given)
             weights = h.astype(y.dtype) * row(method.tableau.coupling, j, y)
@@ -178,7 +174,7 @@ class Discrete:
 
         def slopes(field: PyTree, inputs: PyTree, at: PyTree) -> jax.Array:
             (y, offsets), (window, start, end) = inputs, at
-            rate = window.rate(lambda t, y, branch: call_field(field, (y, offsets), (t, branch)))
+            rate = window.rate(functools.partial(field, offsets=offsets))
             return method.slopes_of(rate, start, end, y)
 
         at = stretch.window, step.start, step.end
@@ -188,10 +184,8 @@ class Discrete:
     def of_slopes(self, step: Step, s: jax.Array, bar: jax.Array) -> jax.Array:
         """The cotangent that a step's slopes get from that of the state at `s`."""
         theta = fraction(step.start, step.end, s).astype(bar.dtype)
-        weights = (step.end - step.start).astype(bar.dtype) * self.method.interpolation_weights(
-            theta
-        )
-        return weights[:, None] * bar[None]
+        h = (step.end - step.start).astype(bar.dtype)
+        return (h * self.method.interpolation_weights(theta))[:, None] * bar[None]
 
     def seed(self, state: AdjointState, step: Step, active: jax.Array, mixes: bool = False) -> Seed:
         costate, dtype = state.costate, state.costate.dtype

@@ -23,12 +23,11 @@ from adjoint._trees import PyTree
 
 from .._lax.packing import Group, Packing
 from .._lax.pullback import accumulate, pull, pull_if, zeros_for
-from .._lax.reductions import SMALL_LEAF, greatest, rms
-from .._methods import control
+from .._lax.reductions import greatest, rms
 from .._methods.explicit import local_error, row
 from .._methods.tableaux import Tableau
-from .._switches.field import Branch, Offsets
-from .walk import AdjointProblem, call_field
+from .._problem.norm import SMALL_LEAF, scaled
+from .state import AdjointProblem, call_field
 
 _OWN_ENTRIES = 256
 
@@ -46,6 +45,14 @@ class Sums(NamedTuple):
     error: PyTree
 
 
+class Stages(NamedTuple):
+    at: Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
+    """The time, state and costate of a stage."""
+    cells: jax.Array | None
+    h: jax.Array
+    """The step, as a change in `t`."""
+
+
 def _sizes(group: Group, array: jax.Array, unit: jax.Array) -> jax.Array:
     """The size of each entry of small leaves, or of each larger leaf as a whole, over `unit`."""
     sizes = jnp.abs(array).astype(unit.dtype) * (1 / unit)
@@ -53,7 +60,7 @@ def _sizes(group: Group, array: jax.Array, unit: jax.Array) -> jax.Array:
 
 
 def _worst(group: Group, error: jax.Array, allowed: jax.Array) -> jax.Array:
-    ratios = control.scaled(error, allowed)
+    ratios = scaled(error, allowed)
     return greatest(group.rms(ratios) if group.entrywise else ratios)
 
 
@@ -96,7 +103,9 @@ class Quadrature:
                 structure, [_direction(x, i) for i, x in enumerate(leaves)]
             )
         witness = None if self.direction is None else adjoint.ys[0]
-        self.packing = Packing((eqx.filter(self.field, self.own), witness, adjoint.offsets))
+        self.packing = Packing(
+            (eqx.filter(self.field, self.own), witness, adjoint.offsets), SMALL_LEAF
+        )
 
     @property
     def _controlled(self) -> bool:
@@ -113,31 +122,24 @@ class Quadrature:
     def gradients(self, integral: Integral) -> tuple[PyTree, PyTree]:
         return self.packing.split(integral.own)[0], integral.shared
 
-    def take_offsets(self, integral: Integral) -> tuple[Integral, Offsets]:
+    def take_offsets(self, integral: Integral) -> tuple[Integral, PyTree]:
         *rest, offsets = self.packing.split(integral.own)
         own = self.packing.join((*rest, jax.tree.map(jnp.zeros_like, offsets)))
         return integral._replace(own=own), offsets
 
-    def stage(
-        self,
-        sums: Sums,
-        branch: Branch | None,
-        j: jax.Array | int,
-        t: jax.Array,
-        y: jax.Array,
-        costate: jax.Array,
-    ) -> tuple[Sums, jax.Array, jax.Array]:
+    def stage(self, sums: Sums, j: PyTree, stages: Stages) -> tuple[Sums, jax.Array, jax.Array]:
         """Add stage `j`. The field and the costate's product with its Jacobian come with that."""
+        (t, y, costate), cells = stages.at(j), stages.cells
         inputs = y, self.adjoint.offsets
         slope, own, (y_bar, offsets) = pull(
-            call_field, self.field, self.own, inputs, (t, branch), costate
+            call_field, self.field, self.own, inputs, (t, cells), costate
         )
         tableau, witness = self.tableau, None
         if isinstance(j, int) and not (tableau.weights[j] or any(x[j] for x in tableau.estimates)):
             return sums, slope, y_bar
         if self.direction is not None:
             _, change = eqx.filter_jvp(
-                lambda field: field(t, y, branch), (self.field,), (self.direction,)
+                lambda field: field(t, y, cells), (self.field,), (self.direction,)
             )
             witness = jnp.zeros_like(y) if change is None else costate * change
         part = barrier(self.packing.join((own, witness, offsets)))
@@ -163,16 +165,9 @@ class Quadrature:
             desired = jnp.maximum(desired, _worst(group, error, relative))
         return required, desired
 
-    def advance(
-        self,
-        integral: Integral,
-        accepted: jax.Array,
-        h: jax.Array,
-        sums: Sums,
-        branch: Branch | None,
-        stage_at: Callable[[jax.Array], PyTree],
-    ) -> Integral:
-        """Add a step if it was accepted. `stage_at(j)` gives its time, state and costate."""
+    def advance(self, integral: Integral, accepted: PyTree, sums: Sums, stages: Stages) -> Integral:
+        """Add a step if it was accepted."""
+        stage_at, cells, h = stages
         own = select(accepted, barrier(accumulate(integral.own, sums.mean, h)), integral.own)
         shared = integral.shared
         if jax.tree.leaves(shared):
@@ -184,7 +179,7 @@ class Quadrature:
                 return jax.vmap(field, (0, 0, None))(*points)
 
             part, _ = pull_if(
-                accepted, True, at_all_stages, self.field, self.shared, None, (ts, ys, branch),
+                accepted, True, at_all_stages, self.field, self.shared, None, (ts, ys, cells),
                 weights * costates,
             )  # fmt: skip
             shared = accumulate(shared, part)

@@ -1,21 +1,20 @@
-"""Walks a stretch back from one switch to the one before, and undoes each."""
+"""Takes a stretch back from one switch to the one before, and undoes each."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.loops import add_at, loop, select
-from adjoint._trees import PyTree
+from adjoint._trees import PyTree, add_cotangents
 
-from .._forward.switching import moved_cells, next_crossing, predicted_due, tangent_jump, whole_flip
-from .._lax.pullback import accumulate, pull_if, zeros_for
-from .._problem.clock import Hold
-from .._switches.crossing import Flip, boundary_term, over_flips
-from .._switches.field import Offsets
-from .continuous import Continuous
-from .discrete import Discrete
-from .walk import AdjointProblem, AdjointState, Stretch
+from .._crossings.modes import fold_flips
+from .._crossings.switches import SwitchSurfaces
+from .._lax.pullback import accumulate, zeros_for
+from .._problem.clock import Mode
+from .state import AdjointProblem, AdjointState, Stretch
+from .stepper import Stepper
 
 
 class Switched(NamedTuple):
@@ -27,120 +26,85 @@ class Switched(NamedTuple):
     """Flat, and each sample's own."""
 
     @classmethod
-    def begin(cls, adjoint: AdjointProblem, hold: Hold | None) -> "Switched | None":
-        if hold is None:
+    def begin(cls, adjoint: AdjointProblem, mode: Mode | None) -> "Switched | None":
+        if mode is None:
             return None
         field = adjoint.problem.system.field
         tables = () if adjoint.offsets is None else field.primal.tables
         flat = tuple(x.ravel() for x in zeros_for(tables, True))
-        return cls(hold.cells, zeros_for(field, adjoint.trained.field), flat)
+        return cls(mode.cells, zeros_for(field, adjoint.trained.field), flat)
 
 
-def walk_across(
-    adjoint: AdjointProblem,
-    walker: Continuous | Discrete,
-    state: AdjointState,
-    switched: Switched,
-    stretch: Stretch,
-    first_cells: jax.Array,
-) -> tuple[AdjointState, Switched]:
-    """`first_cells` are those that the stretch begins in, for want of a tape that says so."""
+_Carry = tuple[AdjointState, Switched]
 
-    def unfinished(carry: tuple[AdjointState, Switched]) -> jax.Array:
+
+def step_back_across(
+    stepper: Stepper, state: AdjointState, switched: Switched | None, stretch: Stretch
+) -> tuple[AdjointState, Switched | None]:
+    if switched is None:
+        return stepper.step_back(state, stretch), None
+    adjoint, source = stepper.adjoint, stepper.source
+
+    def unfinished(carry: _Carry) -> jax.Array:
         state, switched = carry
-        more = state.s > stretch.floor
-        if stretch.steps is None:
-            more |= jnp.any(switched.cells != first_cells)
-        return more & (state.progress.status == 0)
+        return source.unfinished(state, stretch, switched.cells) & (state.progress.status == 0)
 
-    def advance(
-        carry: tuple[AdjointState, Switched], active: jax.Array
-    ) -> tuple[AdjointState, Switched]:
+    def advance(carry: _Carry, active: jax.Array) -> _Carry:
         state, switched = carry
-        hold, y = _earlier(adjoint, state, switched.cells, stretch, first_cells)
-        cells = select(active, hold.cells, switched.cells)
+        mode, y = source.mode_before(state, stretch, switched.cells)
+        cells = select(active, mode.cells, switched.cells)
         state = state._replace(y=select(jnp.any(cells != switched.cells), y, state.y))
         state, switched = _undo(adjoint, state, switched, cells)
-        floor = select(active, jnp.maximum(stretch.floor, hold.since), state.s)
-        state = walker.walk(state, Stretch(stretch.window.within(hold), floor, stretch.steps))
-        if adjoint.offsets is not None:
-            sums, offsets_bar = walker.take_offsets(state.sums)
-            state = state._replace(sums=sums)
-            switched = _deposit(adjoint, state, switched, cells, offsets_bar)
-        return state, switched
+        floor = select(active, jnp.maximum(stretch.floor, mode.since), state.s)
+        part = stretch._replace(window=stretch.window.within(mode), floor=floor)
+        state = stepper.step_back(state, part)
+        if adjoint.offsets is None:
+            return state, switched
+        sums, offsets_bar = stepper.take_offsets(state.sums)
+        return state._replace(sums=sums), _deposit(adjoint, state, switched, offsets_bar)
 
     return loop(unfinished, advance, (state, switched))
 
 
-def _earlier(
-    adjoint: AdjointProblem,
-    state: AdjointState,
-    cells: jax.Array,
-    stretch: Stretch,
-    first_cells: jax.Array,
-) -> tuple[Hold, jax.Array]:
-    """The hold just before the present time, and the state as it was before any crossing there."""
-    problem, clock, s = adjoint.problem, adjoint.clock, state.s
-    if stretch.steps is not None:
-        step = stretch.steps.at(stretch.steps.held(state.behind))
-        assert step.hold is not None
-        return step.hold, problem.forward.method.interpolate(step.curve, step.start, step.end, s)
-
-    # With no tape all switches are predicted, which works as well backward.
-    here = next_crossing(problem, clock, s, state.y, cells, -1) >= s - clock.rounding(s)
-    due = here & predicted_due(problem, clock, s, state.y, cells, -1)
-    before = select(
-        s > stretch.floor, moved_cells(problem, clock, s, state.y, cells, due), first_cells
-    )
-    since = jnp.minimum(next_crossing(problem, clock, s, state.y, before, -1), s)
-    since = select(
-        since <= stretch.floor + clock.rounding(stretch.floor),
-        jnp.minimum(since, stretch.floor),
-        since,
-    )
-    return Hold(before, since, s), state.y - tangent_jump(problem, clock, s, state.y, before, cells)
+def field_gradients(
+    stepper: Stepper, state: AdjointState, switched: Switched | None, trained: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`Stepper.gradients`, with the boundary terms and the cotangents of the tables."""
+    (own, shared), field = stepper.gradients(state.sums), stepper.problem.system.field
+    if switched is None:
+        return own, shared
+    if stepper.adjoint.offsets is not None:
+        rows = zip(switched.tables, field.primal.tables, trained.tables, strict=True)
+        tables = tuple(bar.reshape(table.shape) if wanted else None for bar, table, wanted in rows)
+        own = dataclasses.replace(own, tables=tables)
+    return own, add_cotangents(field, shared, switched.field)
 
 
 def _undo(
     adjoint: AdjointProblem, state: AdjointState, switched: Switched, cells: jax.Array
-) -> tuple[AdjointState, Switched]:
+) -> _Carry:
     """The costate jumps by the transpose of the boundary term, which adds to the gradient too."""
+    problem, after, switched = adjoint.problem, switched.cells, switched._replace(cells=cells)
     if not adjoint.switches_move:
-        return state, switched._replace(cells=cells)
-    problem, t = adjoint.problem, adjoint.clock.unbounded(state.s)
-    field, n = problem.system.field, problem.settings.primal_size
+        return state, switched
 
-    def term(field: PyTree, inputs: PyTree, at: tuple[jax.Array, Flip]) -> jax.Array:
-        return boundary_term(field, at[0], inputs[0], at[1], 1, inputs[1])
+    def add(totals: PyTree, flip: PyTree, active: jax.Array) -> PyTree:
+        sample = (state.y, adjoint.offsets), (adjoint.clock.unbounded(state.s), flip), state.costate
+        return accumulate(totals, SwitchSurfaces.undo(problem, adjoint.trained, active, *sample))
 
-    def add(totals: PyTree, flip: Flip, active: jax.Array) -> PyTree:
-        inputs, mask = (state.y, adjoint.offsets), adjoint.trained.field
-        parts = pull_if(
-            active, problem.settings.batch, term, field, mask, inputs, (t, flip), state.costate
-        )
-        return accumulate(totals, parts)
-
-    whole = whole_flip(adjoint.clock, state.s, cells, switched.cells)
     start = switched.field, (state.costate, adjoint.offsets)
-    total, (costate, offsets_bar) = over_flips(field.primal, state.y[:n], whole, add, start)
-    switched = _deposit(adjoint, state, switched, cells, offsets_bar)
-    return state._replace(costate=costate), switched._replace(cells=cells, field=total)
+    at = problem, state.s, state.y
+    total, (costate, offsets_bar) = fold_flips(*at, cells, after, add, start)
+    switched = _deposit(adjoint, state, switched._replace(field=total), offsets_bar)
+    return state._replace(costate=costate), switched
 
 
 def _deposit(
-    adjoint: AdjointProblem,
-    state: AdjointState,
-    switched: Switched,
-    cells: jax.Array,
-    bar: Offsets | None,
+    adjoint: AdjointProblem, state: AdjointState, switched: Switched, bar: PyTree
 ) -> Switched:
     """Add the cotangent of the entries that are read in these cells to that of their tables."""
     if bar is None:
         return switched
-    places = adjoint.problem.system.field.primal.entries_read(
-        adjoint.clock.unbounded(state.s), state.y, cells
-    )
-    rows = zip(switched.tables, places, bar, strict=True)
-    return switched._replace(
-        tables=tuple(add_at(x, at, part.astype(x.dtype)) for x, at, part in rows)
-    )
+    t, field = adjoint.clock.unbounded(state.s), adjoint.problem.system.field.primal
+    rows = zip(switched.tables, field.entries_read(t, state.y, switched.cells), bar, strict=True)
+    return switched._replace(tables=tuple(add_at(x, at, b.astype(x.dtype)) for x, at, b in rows))

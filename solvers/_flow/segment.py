@@ -14,10 +14,11 @@ from adjoint import Segment, Wanted, sweep
 from adjoint._trees import PyTree, fill_zeros, is_zero, pull_back
 
 from .._backward.backpropagate import backpropagate
+from .._backward.choice import DISCRETE
 from .._forward.integrate import Record, Values, integrate
 from .._forward.summary import Summary, summarise
 from .._lax.one_kernel import in_one_kernel
-from .._lax.reductions import SMALL_LEAF
+from .._lax.tuning import tuning
 from .._methods.explicit import Polynomial
 from .._problem.options import BackwardProbe, count_failures
 from .._problem.problem import Problem
@@ -25,12 +26,13 @@ from .._problem.status import Report, raise_on_failure
 from .tangent import solve_with_tangent
 
 
-def _as_called(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def as_called(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """For a function whose first argument holds the problem, and which JAX may trace later."""
 
     @functools.wraps(fn)
     def under_settings(*args: PyTree, **named: PyTree) -> PyTree:
-        problem = args[0].problem if isinstance(args[0], Flow) else args[0][0]
+        first = args[0][0] if isinstance(args[0], tuple) else args[0]
+        problem = first.problem if isinstance(first, Flow) else first
         with problem.settings.jax.unchecked():
             return fn(*args, **named)
 
@@ -50,28 +52,23 @@ class Flow(Segment):
     problem: Problem
     probe: BackwardProbe | None = None
 
-    @_as_called
+    @as_called
     def run(self, y: jax.Array) -> tuple[jax.Array, tuple[Values, Summary]]:
         values, summary, _ = _solve(self.problem, y, keep=False)
         return values.states[..., -1, :], (values, summary)
 
-    @_as_called
+    @as_called
     def forward(self, y: jax.Array) -> tuple[jax.Array, tuple[Values, Summary], PyTree]:
         values, summary, record = _solve(self.problem, y, keep=True)
-        saved = (
-            y,
-            _Shapes(jax.tree.map(jax.typeof, values)),
-            values.states,
-            summary._replace(dense=None),
-            record,
-        )
+        shapes = _Shapes(jax.tree.map(jax.typeof, values))
+        saved = y, shapes, values.states, summary.report.status, record
         return values.states[..., -1, :], (values, summary), saved
 
-    @_as_called
+    @as_called
     def backward(
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
-        y0, shapes, states, summary, record = saved
+        y0, shapes, states, status, record = saved
         bars = None if observed_bar is None else observed_bar[0]
         if is_zero((bars, y_out_bar)):
             return y0, None, None
@@ -83,24 +80,8 @@ class Flow(Segment):
         y0_bar, problem_bar, report = _pull_back(
             self.problem, y0, bars, (states, record), wanted.parameters.problem
         )
-        failed = summary.report.status != 0
-        report = report._replace(status=jnp.where(failed, summary.report.status, report.status))
+        report = report._replace(status=jnp.where(status != 0, status, report.status))
         return y0, y0_bar, Flow(problem_bar, self.probe and _filled(self.probe, report))
-
-    @_as_called
-    def rebuild(self, y_out: jax.Array, bar: jax.Array, record: Record, trained: PyTree) -> PyTree:
-        """`backward`, for a flow between two times that preserves the norm, and whose `record`
-        holds no state. It has no tangent."""
-        settings = dataclasses.replace(self.problem.settings, rebuilds=True)
-        problem = dataclasses.replace(self.problem, settings=settings)
-        rows = record.breakpoints.rows._replace(y=y_out[None], y_after=y_out[None])
-        record = record._replace(breakpoints=record.breakpoints._replace(rows=rows))
-        bars = Values(jnp.stack([jnp.zeros_like(bar), bar]), None, None)
-        y_bar, found, report = _backward_pass(
-            problem, trained, bars, jnp.stack([y_out] * 2), record
-        )
-        found = dataclasses.replace(found, settings=self.problem.settings)
-        return _checked(problem, report, "backward", (report.rebuilt, y_bar, Flow(found)))
 
 
 def _filled(probe: BackwardProbe, report: Report) -> BackwardProbe:
@@ -124,16 +105,12 @@ def _after(zero: jax.Array, result: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(zero != 0, jnp.zeros_like(x), x), result)
 
 
-def _compiled(one_pass: Callable[..., PyTree], problem: Problem, *args: PyTree) -> PyTree:
+def compiled(one_pass: Callable[..., PyTree], problem: Problem, *args: PyTree) -> PyTree:
     """`one_pass(problem, *args)`, as a single kernel if the problem is small."""
-    settings, largest = problem.settings, problem.system.field.primal.largest_array
-    if (
-        max(settings.primal_size, largest) <= SMALL_LEAF
-        and not (settings.batch or settings.dense)
-        and all(
-            isinstance(rules.method, Polynomial) for rules in (problem.forward, problem.backward)
-        )
-    ):
+    settings, methods = problem.settings, (problem.forward.method, problem.backward.method)
+    largest = max(problem.norm.state_size, problem.system.field.primal.largest_array)
+    is_plain = all(isinstance(method, Polynomial) for method in methods)
+    if is_plain and largest <= tuning().one_kernel and not (settings.batch or settings.dense):
         return in_one_kernel(one_pass, problem, *args)
     return one_pass(problem, *args)
 
@@ -141,7 +118,7 @@ def _compiled(one_pass: Callable[..., PyTree], problem: Problem, *args: PyTree) 
 @eqx.filter_jit
 def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> PyTree:
     def one(problem: Problem, y0: jax.Array) -> PyTree:
-        values, record = _compiled(integrate, problem, y0, keep)
+        values, record = compiled(integrate, problem, y0, keep)
         # The final state is kept already, as the last of the saved ones.
         kept = record._replace(point=record.point._replace(y=None), dense=None)
         return values, summarise(problem, y0, record), kept if keep else None
@@ -153,13 +130,13 @@ def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> PyTree:
 def _backward_pass(
     problem: Problem, trained: PyTree, bars: Values, ys: jax.Array, record: Record
 ) -> tuple[jax.Array, Problem, Report]:
-    return _compiled(backpropagate, problem, trained, ys, record, bars)
+    return compiled(backpropagate, problem, trained, ys, record, bars)
 
 
 @eqx.filter_custom_jvp
 def _solve(problem: Problem, y0: jax.Array, *, keep: bool) -> tuple[Values, Summary, Record | None]:
     values, summary, record = _forward_pass(problem, y0, keep)
-    which = "forward" if problem.settings.primal_size == y0.shape[-1] else "tangent"
+    which = "tangent" if problem.norm.has_tangents else "forward"
     values, guarded = _checked(
         problem, summary.report, which, (values, summary._replace(dense=None))
     )
@@ -167,7 +144,7 @@ def _solve(problem: Problem, y0: jax.Array, *, keep: bool) -> tuple[Values, Summ
 
 
 @_solve.def_jvp
-@_as_called
+@as_called
 def _solve_jvp(primals: PyTree, tangents: PyTree, *, keep: bool) -> PyTree:
     # The solution is solved for by itself, so that it does not depend on the tangent.
     result = _solve(*primals, keep=keep)
@@ -177,7 +154,7 @@ def _solve_jvp(primals: PyTree, tangents: PyTree, *, keep: bool) -> PyTree:
         return result, blank
     if keep:
         _check_second_order(primals[0])
-    _, dot = solve_with_tangent(lambda p, z: Flow(p).run(z)[1], *primals, *dots)
+    _, dot = solve_with_tangent(lambda p, z: Flow(p).run(z)[1], primals[0], primals[1], dots)
     dot = jax.tree.map(lambda x: x * scale.astype(x.dtype), dot)
     return result, (dot, *blank[1:])
 
@@ -191,7 +168,7 @@ def _pull_back(
 
 
 @_pull_back.def_jvp
-@_as_called
+@as_called
 def _pull_back_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     """A gradient is that of `bars` times the solution. So its tangent is the gradient of `bars`
     times the solution's tangent, plus the tangent of `bars` times the solution."""
@@ -202,30 +179,15 @@ def _pull_back_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
         y0_dot, problem_dot, _ = _pull_back(problem, y0, bars_dot, kept, trained)
     else:
         _check_second_order(problem)
-        y0_dot, problem_dot = _second_order(problem, y0, trained, dots, scale, bars, bars_dot)
+
+        def both(y0: jax.Array, problem: Problem) -> tuple[Values, Values]:
+            return solve_with_tangent(lambda p, z: sweep(Flow(p), z)[1], problem, y0, dots, True)
+
+        bars = jax.tree.map(lambda x: x * scale.astype(x.dtype), bars)
+        untrained, inputs = jax.tree.map(lambda _: False, trained), lambda p: (p.system, p.start.ts)
+        mask = True, eqx.tree_at(inputs, untrained, inputs(trained))
+        y0_dot, problem_dot = pull_back(both, (y0, problem), mask, (bars_dot, bars))
     return result, (y0_dot, problem_dot, jax.tree.map(lambda _: None, result[2]))
-
-
-def _second_order(
-    problem: Problem,
-    y0: jax.Array,
-    trained: PyTree,
-    dots: PyTree,
-    scale: jax.Array,
-    bars: PyTree,
-    bars_dot: PyTree,
-) -> tuple[jax.Array, Problem]:
-    def both(y0: jax.Array, problem: Problem) -> tuple[Values, Values]:
-        return solve_with_tangent(
-            lambda p, z: sweep(Flow(p), z)[1], problem, y0, dots[0], dots[1], True
-        )
-
-    bars = jax.tree.map(lambda x: x * scale.astype(x.dtype), bars)
-    differentiated = jax.tree.map(lambda _: False, trained)
-    differentiated = eqx.tree_at(
-        lambda p: (p.system, p.start.ts), differentiated, (trained.system, trained.start.ts)
-    )
-    return pull_back(both, (y0, problem), (True, differentiated), (bars_dot, bars))
 
 
 def _normalised(
@@ -246,7 +208,7 @@ def _normalised(
 
 
 def _check_second_order(problem: Problem) -> None:
-    if problem.settings.gradient == "discrete":
+    if problem.settings.backward_pass == DISCRETE:
         raise NotImplementedError(
             "gradient='discrete' has no second derivative. Use gradient='continuous' with "
             "jax.hessian or jax.jvp(jax.grad(...), ...)."

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 from adjoint._tracing.loops import read
 from adjoint._trees import PyTree
 
+from .._backward.choice import with_backward_pass
 from .._forward.integrate import Values
 from .._forward.summary import Summary
-from .._problem.clock import clock_of
 from .._problem.options import PerSample
 from .._problem.problem import Instant, Problem, Save, System
-from .._switches.crossing import Flip, boundary_term
-from .._switches.field import Branch, Field, Slope
+from .._switches.boundary import Flip, boundary_term
+from .._switches.field import Cells, Field, Slope
 
 _MOST_KINKS = 256
 """Each crossing ends a step, and a large network has thousands."""
@@ -58,37 +58,30 @@ class _Tangent(eqx.Module):
 
     def slope_before(self, t: jax.Array, y: jax.Array, instant: Instant) -> jax.Array:
         y_before = _following(instant.y_before[: self.size], y)
-        return self.system.field(_following(instant.t_before, t), y_before, instant.branch_before)
+        return self.system.field(_following(instant.t_before, t), y_before, instant.cells_before)
 
     def cross(
-        self,
-        name: str,
-        t: jax.Array,
-        t_dot: jax.Array | None,
-        z: jax.Array,
-        instant: Instant,
-        goes_on: jax.Array | bool,
+        self, t: jax.Array, t_dot: jax.Array | None, z: jax.Array, instant: Instant, goes_on: PyTree
     ) -> jax.Array:
-        """The state and tangent after an update whose time moves by `t_dot`."""
+        """The state and tangent after its one update, whose time moves by `t_dot`."""
         y, y_dot, _ = self.split(z)
         shift = 0 if t_dot is None else t_dot.astype(y.dtype)
         if t_dot is not None:
             y_dot += shift * self.slope_before(t, y, instant)
         inner = instant._replace(y_before=instant.y_before[: self.size])
-        y, y_dot = _jvp(
-            lambda update, t, y: update(t, y, inner),
-            (getattr(self.system, name), t, y),
-            (getattr(self.dot, name), t_dot, y_dot),
-        )
+        update, dot = (system.jump or system.react for system in (self.system, self.dot))
+        y, y_dot = _jvp(lambda fn, t, y: fn(t, y, inner), (update, t, y), (dot, t_dot, y_dot))
         if t_dot is not None:
-            slope = self.system.field(_following(instant.t_after, t), y, instant.branch_after)
+            slope = self.system.field(_following(instant.t_after, t), y, instant.cells_after)
             y_dot -= shift * jnp.where(goes_on, slope, 0)
         return jnp.concatenate([y, y_dot])
 
 
 class _Field(_Tangent):
-    def __call__(self, t: jax.Array, z: jax.Array, branch: Branch | None = None) -> jax.Array:
-        return self.with_tangent(lambda field, y: field(t, y, branch), z)
+    def __call__(
+        self, t: jax.Array, z: jax.Array, cells: Cells = None, offsets: PyTree = None
+    ) -> jax.Array:
+        return self.with_tangent(lambda field, y: field(t, y, cells), z)
 
     @property
     def primal(self) -> Field:
@@ -110,7 +103,7 @@ def _(
 class _Jump(_Tangent):
     def __call__(self, t: jax.Array, z: jax.Array, instant: Instant) -> jax.Array:
         t_dot = read(self.dot.jump_times, instant.which)
-        return jnp.append(self.cross("jump", t, t_dot, z, instant, True), self.split(z)[2])
+        return jnp.append(self.cross(t, t_dot, z, instant, True), self.split(z)[2])
 
 
 class _Conditions(_Tangent):
@@ -134,7 +127,7 @@ class _React(_Tangent):
         speed = change(fixed, jnp.ones_like(t), self.slope_before(t, y, instant))
         t_dot = -change(self.dot.conditions, None, y_dot) / speed
         goes_on = ~read(jnp.array(self.system.stops), instant.which)
-        return jnp.append(self.cross("react", t, t_dot.astype(t.dtype), z, instant, goes_on), t_dot)
+        return jnp.append(self.cross(t, t_dot.astype(t.dtype), z, instant, goes_on), t_dot)
 
 
 class _Observe(_Tangent):
@@ -143,7 +136,7 @@ class _Observe(_Tangent):
     def __call__(self, t: jax.Array, z: jax.Array, save: Save) -> jax.Array:
         (y, y_dot, _), t_dot = self.split(z), read(self.ts_dot, save.number)
         if t_dot is not None:
-            slope = jnp.where(save.reached, self.system.field(t, y, save.branch), 0)
+            slope = jnp.where(save.reached, self.system.field(t, y, save.cells), 0)
             y_dot += t_dot.astype(y.dtype) * slope
         given, dots = (self.system.observe, t, y), (self.dot.observe, t_dot, y_dot)
         return jnp.concatenate(_jvp(lambda observe, t, y: observe(t, y, save), given, dots))
@@ -166,13 +159,14 @@ def _tangent_problem(problem: Problem, dot: System, ts_dot: jax.Array | None, si
     if problem.system.observe is not None:
         own = PerSample(ts_dot) if problem.settings.batch else ts_dot
         parts["observe"] = part(_Observe, "field", "observe", ts_dot=own)
-    groups = problem.settings.groups
-    groups += tuple((start + size, stop + size) for start, stop in groups)
-    return dataclasses.replace(
+    leaves = problem.settings.leaves
+    leaves = (*leaves, *((start + size, stop + size) for start, stop in leaves))
+    problem = dataclasses.replace(
         problem.with_methods(lambda method: method.for_tangent(int(problem.has_events))),
         system=dataclasses.replace(problem.system, **parts),
-        settings=dataclasses.replace(problem.settings, groups=groups, dense=0),
+        settings=dataclasses.replace(problem.settings, leaves=leaves, dense=0),
     )
+    return with_backward_pass(problem)
 
 
 def _first_state(
@@ -180,8 +174,8 @@ def _first_state(
 ) -> jax.Array:
     y0_dot = jnp.zeros_like(y0) if y0_dot is None else y0_dot
     if ts_dot is not None:
-        clock = clock_of(problem)
-        window = clock.window(clock.first_piece(problem))
+        clock = problem.clock
+        window = clock.window(problem.start.first_piece())
         t = _following(window.time(clock.start), problem.start.ts[0])
         y0_dot -= ts_dot[0].astype(y0.dtype) * problem.system.field(t, y0)
     return jnp.concatenate([y0, y0_dot, jnp.zeros(int(problem.has_events), y0.dtype)])
@@ -193,11 +187,11 @@ def _separate(
     size = values.states.shape[-1] // 2
     ys, ys_dot = values.states[:, :size], values.states[:, size : 2 * size]
     if ts_dot is not None:
-        clock, rows = clock_of(problem), slice(-len(ys), None)
-        times = jax.vmap(lambda s: clock.window(clock.piece_at(s)).time(s))(clock.saves[rows])
-        branches = None if summary.cells is None else Branch(summary.cells[rows])
+        clock, rows = problem.clock, slice(-len(ys), None)
+        times = jax.vmap(clock.time_after_jumps)(clock.saves[rows])
+        cells = None if summary.cells is None else summary.cells[rows]
         times = _following(times, problem.start.ts[rows])
-        slopes = jax.vmap(problem.system.field)(times, ys, branches)
+        slopes = jax.vmap(problem.system.field)(times, ys, cells)
         reached = (jnp.arange(len(ts_dot)) < summary.filled)[rows, None]
         ys_dot += ts_dot[rows, None].astype(ys.dtype) * jnp.where(reached, slopes, 0)
     final = final_dot = None
@@ -209,12 +203,11 @@ def _separate(
 
     times, states = values.event_times, values.event_states
     times_dot = jnp.where(jnp.isnan(times), jnp.nan, states[:, -1].astype(times.dtype))
-    nested = problem.settings.primal_size < size
-    pair = (states[:, :size], states[:, size:-1]) if nested else (None, None)
+    pair = (states[:, :size], states[:, size:-1]) if problem.norm.has_tangents else (None, None)
     return Values(ys, times, pair[0], final), Values(ys_dot, times_dot, pair[1], final_dot)
 
 
-def _holding_kinks(problem: Problem, dot: Problem) -> tuple[Problem, Problem]:
+def _locking_kinks(problem: Problem, dot: Problem) -> tuple[Problem, Problem]:
     """Where the field has a kink in the state, its tangent jumps. That has a boundary term."""
     kinks = problem.system.field.primal.with_kinks().switches.size - problem.switches.size
     if kinks > _MOST_KINKS:
@@ -237,16 +230,12 @@ def _holding_kinks(problem: Problem, dot: Problem) -> tuple[Problem, Problem]:
 
 
 def solve_with_tangent(
-    solve: Solve,
-    problem: Problem,
-    y0: jax.Array,
-    dot: Problem,
-    y0_dot: jax.Array | None,
-    second_order: bool = False,
+    solve: Solve, problem: Problem, y0: jax.Array, dots: PyTree, second_order: bool = False
 ) -> tuple[Values, Values]:
-    """The solution and its tangent. The input tangents should have a size of about 1."""
+    """The solution and its tangent, from tangents of the problem and `y0` of a size near 1."""
+    dot, y0_dot = dots
     if second_order or isinstance(problem.system.field, _Field):
-        problem, dot = _holding_kinks(problem, dot)
+        problem, dot = _locking_kinks(problem, dot)
     ts_dot = dot.start.ts
     if ts_dot is not None:
         ts_dot = jnp.broadcast_to(ts_dot, (*y0.shape[:-1], ts_dot.shape[-1]))

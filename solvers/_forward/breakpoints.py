@@ -7,27 +7,15 @@ import jax.numpy as jnp
 
 from adjoint._tracing.loops import blank_rows, read, select, write, write_if
 
+from .._crossings.conditioning import Conditioning
+from .._crossings.events import first_signs, signs_after_update
+from .._crossings.modes import mode_after_update
+from .._crossings.surfaces import Position
 from .._lax.reductions import all_finite
-from .._problem.clock import Clock, Hold
+from .._methods.stepping import Point
+from .._problem.clock import Clock, Mode, cells_of
 from .._problem.problem import Instant, Problem
 from .._problem.status import Status
-from .._switches.field import Branch
-from .doubt import Doubt
-from .events import Watch, begin_watch, renew_watch
-from .stepping import Point
-from .switching import hold_after_update
-
-
-class Mode(NamedTuple):
-    """Where a forward solve stands among its discontinuities."""
-
-    piece: jax.Array
-    fired: jax.Array
-    stopped: jax.Array
-    watch: Watch | None
-    before: tuple[jax.Array, jax.Array] | None
-    """The time and state just short of the latest crossing."""
-    doubt: Doubt | None
 
 
 class Breakpoint(NamedTuple):
@@ -39,11 +27,23 @@ class Breakpoint(NamedTuple):
     y_after: jax.Array
     piece: jax.Array
     """The piece between jumps that it was reached in."""
+    fired: jax.Array
+    """How many events came before it."""
     is_event: jax.Array
     which: jax.Array
     before: tuple[jax.Array, jax.Array] | None
-    hold: Hold | None
-    hold_after: Hold | None
+    mode: Mode | None
+    mode_after: Mode | None
+
+    @classmethod
+    def at(cls, point: Point, position: Position, is_event: jax.Array) -> "Breakpoint":
+        """With no update."""
+        where = point.s, point.h, point.y, point.y, position.piece, position.fired
+        return cls(*where, is_event, jnp.int32(0), position.before, point.mode, point.mode)
+
+    @property
+    def cells(self) -> tuple[jax.Array | None, jax.Array | None]:
+        return cells_of(self.mode), cells_of(self.mode_after)
 
 
 class Breakpoints(NamedTuple):
@@ -53,119 +53,87 @@ class Breakpoints(NamedTuple):
     """The row of each event, and that of the start for those that have not happened."""
 
     @classmethod
-    def begin(cls, problem: Problem, point: Point, piece: jax.Array) -> "Breakpoints":
-        before = (point.s, point.y) if problem.has_events else None
-        start = Breakpoint(
-            point.s,
-            point.h,
-            point.y,
-            point.y,
-            piece,
-            jnp.bool_(False),
-            jnp.int32(0),
-            before,
-            point.hold,
-            point.hold,
-        )
-        times = problem.system.jump_times
-        capacity = 1 + (0 if times is None else len(times)) + problem.settings.max_events
-        event_rows = (
-            jnp.zeros(problem.settings.max_events, jnp.int32) if problem.has_events else None
-        )
+    def begin(cls, problem: Problem, point: Point, position: Position) -> "Breakpoints":
+        start = Breakpoint.at(point, position, jnp.bool_(False))
+        times, most = problem.system.jump_times, problem.settings.max_events
+        capacity = 1 + (0 if times is None else len(times)) + most
+        event_rows = jnp.zeros(most, jnp.int32) if problem.has_events else None
         return cls(write(blank_rows(capacity, start), 0, start), jnp.int32(1), event_rows)
 
-    def adding(self, due: jax.Array, entry: Breakpoint, fired: jax.Array) -> "Breakpoints":
+    def adding(self, due: jax.Array, entry: Breakpoint) -> "Breakpoints":
         rows = write_if(due, self.rows, self.total, entry)
         event_rows = self.event_rows
         if event_rows is not None:
-            event_rows = write_if(due & entry.is_event, event_rows, fired, self.total)
+            event_rows = write_if(due & entry.is_event, event_rows, entry.fired, self.total)
         return Breakpoints(rows, self.total + due, event_rows)
 
     def events(self) -> Breakpoint:
         return jax.tree.map(lambda x: x[self.event_rows], self.rows)
 
 
-def _branches(entry: Breakpoint) -> tuple[Branch | None, Branch | None]:
-    return entry.hold and Branch(entry.hold.cells), entry.hold_after and Branch(
-        entry.hold_after.cells
-    )
-
-
 def jump_instant(clock: Clock, entry: Breakpoint) -> Instant:
-    before, after = clock.window(entry.piece), clock.window(entry.piece + 1)
-    return Instant(
-        entry.which, before.time(entry.s), entry.y, after.time(entry.s), *_branches(entry)
-    )
+    before, after = (clock.window(piece).time(entry.s) for piece in (entry.piece, entry.piece + 1))
+    return Instant(entry.which, before, entry.y, after, *entry.cells)
 
 
 def event_instant(clock: Clock, entry: Breakpoint) -> Instant:
     assert entry.before is not None
-    window = clock.window(entry.piece)
-    return Instant(
-        entry.which,
-        window.time(entry.before[0]),
-        entry.before[1],
-        window.time(entry.s),
-        *_branches(entry),
-    )
+    time, (s, y) = clock.window(entry.piece).time, entry.before
+    return Instant(entry.which, time(s), y, time(entry.s), *entry.cells)
 
 
 def _conditions_and_slopes(
-    problem: Problem, clock: Clock, s: jax.Array, y: jax.Array, slope: jax.Array
+    problem: Problem, s: jax.Array, y: jax.Array, slope: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    assert problem.system.conditions is not None
-    return jax.jvp(problem.system.conditions, (clock.whole.time(s), y), (clock.whole.sign, slope))
+    conditions, whole = problem.system.conditions, problem.clock.whole
+    assert conditions is not None
+    return jax.jvp(conditions, (whole.time(s), y), (whole.sign, slope))
 
 
-def first_mode(
-    problem: Problem,
-    clock: Clock,
-    point: Point,
-    piece: jax.Array,
-    slope: jax.Array,
-    doubt: Doubt | None,
-) -> Mode:
-    mode = Mode(piece, jnp.int32(0), jnp.bool_(False), None, None, doubt)
+def first_position(problem: Problem, point: Point, slope: jax.Array, weighs: bool) -> Position:
+    conditioning, clock = Conditioning.begin(problem, point) if weighs else None, problem.clock
+    piece = problem.start.first_piece()
+    position = Position(piece, jnp.int32(0), jnp.bool_(False), None, None, conditioning)
     if not problem.has_events:
-        return mode
-    values, slopes = _conditions_and_slopes(problem, clock, point.s, point.y, slope)
-    watch = begin_watch(values, slopes, clock.whole.time(point.s), clock.span)
-    return mode._replace(watch=watch, before=(point.s, point.y))
+        return position
+    values, slopes = _conditions_and_slopes(problem, point.s, point.y, slope)
+    signs = first_signs(values, slopes, clock.whole.time(point.s), clock.span)
+    return position._replace(signs=signs, before=(point.s, point.y))
 
 
-def _event_due(mode: Mode) -> jax.Array:
-    return jnp.bool_(False) if mode.watch is None else jnp.any(mode.watch.pending)
+def _event_due(position: Position) -> jax.Array:
+    return jnp.bool_(False) if position.signs is None else jnp.any(position.signs.pending)
 
 
-def due_breakpoint(clock: Clock, point: Point, mode: Mode) -> jax.Array:
+def due_breakpoint(clock: Clock, point: Point, position: Position) -> jax.Array:
     if clock.jumps is None:
-        return _event_due(mode) & ~mode.stopped
-    return (_event_due(mode) | (clock.next_jump(mode.piece) <= point.s)) & ~mode.stopped
+        return _event_due(position) & ~position.stopped
+    return (_event_due(position) | (clock.next_jump(position.piece) <= point.s)) & ~position.stopped
 
 
 def cross_breakpoint(
-    problem: Problem, clock: Clock, point: Point, mode: Mode, breakpoints: Breakpoints
-) -> tuple[Point, Mode, Breakpoints]:
+    problem: Problem, point: Point, position: Position, breakpoints: Breakpoints
+) -> tuple[Point, Position, Breakpoints]:
     """Cross one discontinuity, if one is due. Events come before jumps, each in the order given."""
-    is_event = _event_due(mode)
-    due = due_breakpoint(clock, point, mode) & (point.progress.status == 0)
-    over = due & is_event & (mode.fired >= problem.settings.max_events)
+    is_event, clock = _event_due(position), problem.clock
+    due = due_breakpoint(clock, point, position) & (point.progress.status == 0)
+    over = due & is_event & (position.fired >= problem.settings.max_events)
     due &= ~over
-    entry = _updated(problem, clock, point, mode, is_event)
+    entry = _updated(problem, point, position, is_event)
     y = entry.y_after
 
-    after = mode._replace(piece=mode.piece + ~is_event, fired=mode.fired + is_event)
-    rate = clock.window(after.piece).within(entry.hold_after).rate(problem.system.field)
+    after = position._replace(piece=position.piece + ~is_event, fired=position.fired + is_event)
+    rate = clock.window(after.piece).within(entry.mode_after).rate(problem.system.field)
     slope = rate(point.s, y)
-    if mode.watch is not None:
-        values, slopes = jax.vmap(
-            lambda y: _conditions_and_slopes(problem, clock, point.s, y, slope)
-        )(jnp.stack([point.y, y]))
-        fresh = begin_watch(values[1], slopes[1], clock.whole.time(point.s), clock.span)
+    if position.signs is not None:
+        values, slopes = jax.vmap(lambda y: _conditions_and_slopes(problem, point.s, y, slope))(
+            jnp.stack([point.y, y])
+        )
+        fresh = first_signs(values[1], slopes[1], clock.whole.time(point.s), clock.span)
         fired = is_event & (jnp.arange(len(fresh.side)) == entry.which)
         after = after._replace(
             stopped=jnp.any(fired & jnp.array(problem.system.stops)),
-            watch=renew_watch(mode.watch, fresh, values[0], values[1], slopes[1], fired),
+            signs=signs_after_update(position.signs, fresh, values, slopes[1], fired),
             before=(point.s, y),
         )
 
@@ -173,35 +141,28 @@ def cross_breakpoint(
         (over, Status.MAX_EVENTS), (due & ~all_finite(y), Status.UPDATE_NOT_FINITE)
     )
     memory = problem.forward.method.start(rate, point.s, y, slope)
-    point = select(due, point._replace(y=y, memory=memory, hold=entry.hold_after), point)._replace(
+    point = select(due, point._replace(y=y, memory=memory, mode=entry.mode_after), point)._replace(
         progress=progress
     )
-    return point, select(due, after, mode), breakpoints.adding(due, entry, mode.fired)
+    return point, select(due, after, position), breakpoints.adding(due, entry)
 
 
-def _updated(
-    problem: Problem, clock: Clock, point: Point, mode: Mode, is_event: jax.Array
-) -> Breakpoint:
-    entry = Breakpoint(
-        point.s, point.h, point.y, point.y, mode.piece, is_event, jnp.int32(0), mode.before,
-        point.hold, point.hold,
-    )  # fmt: skip
-
+def _updated(problem: Problem, point: Point, position: Position, is_event: jax.Array) -> Breakpoint:
     def updated(entry: Breakpoint) -> Breakpoint:
-        system, jump, event = problem.system, entry, entry
+        system, clock, jump, event = problem.system, problem.clock, entry, entry
         if system.jump is not None:
-            jump = entry._replace(which=read(clock.order, mode.piece))
+            jump = entry._replace(which=read(clock.order, position.piece))
             t = read(system.jump_times, jump.which)
             jump = jump._replace(y_after=system.jump(t, point.y, jump_instant(clock, jump)))
-        if mode.watch is not None and system.react is not None:
-            event = entry._replace(which=jnp.argmax(mode.watch.pending).astype(jnp.int32))
+        if position.signs is not None and system.react is not None:
+            event = entry._replace(which=jnp.argmax(position.signs.pending).astype(jnp.int32))
             t = clock.whole.time(point.s)
             event = event._replace(y_after=system.react(t, point.y, event_instant(clock, event)))
         return select(is_event, event, jump)
 
-    first = updated(entry)
-    if point.hold is None:
+    first = updated(Breakpoint.at(point, position, is_event))
+    if point.mode is None:
         return first
-    entry = first._replace(hold_after=hold_after_update(problem, clock, point, first.y_after))
-    # The update of a tangent reads the field after it, whose branch is only now known.
-    return entry if problem.settings.primal_size == point.y.size else updated(entry)
+    entry = first._replace(mode_after=mode_after_update(problem, point, first.y_after))
+    # The update of a tangent reads the field after it, whose mode is only now known.
+    return updated(entry) if problem.norm.has_tangents else entry

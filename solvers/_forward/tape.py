@@ -23,21 +23,22 @@ from adjoint._tracing.loops import (
 )
 from adjoint._trees import PyTree
 
-from .._problem.clock import Clock, Hold, Window, never
+from .._crossings.step import take_step
+from .._crossings.surfaces import Taken
+from .._methods.stepping import Point, Progress, first_point, may_step
+from .._problem.clock import Mode, Window, never
 from .._problem.problem import Problem
 from .._problem.status import Status
-from .stepping import Attempt, Point, Progress, first_point, may_step, settle
-from .switching import cross_switches, held_attempt
 
 
 class Step(NamedTuple):
     start: jax.Array
     end: jax.Array
     curve: PyTree
-    hold: Hold | None = None
+    mode: Mode | None = None
 
 
-class Steps(NamedTuple):
+class StepBuffer(NamedTuple):
     """A ring of the most recent steps. Each trial is written over its one spare row, and kept
     by counting it."""
 
@@ -45,11 +46,9 @@ class Steps(NamedTuple):
     total: jax.Array
 
     @classmethod
-    def blank(cls, capacity: int, point: Point, curve_like: PyTree) -> "Steps":
-        return cls(
-            blank_rows(capacity + 1, Step(point.s, point.s, curve_like, _fixed(point.hold))),
-            jnp.int32(0),
-        )
+    def blank(cls, capacity: int, point: Point, curve_like: PyTree) -> "StepBuffer":
+        step = Step(point.s, point.s, curve_like, _locked(point.mode))
+        return cls(blank_rows(capacity + 1, step), jnp.int32(0))
 
     @property
     def capacity(self) -> int:
@@ -72,14 +71,15 @@ class Steps(NamedTuple):
     def start_of(self, index: jax.Array) -> jax.Array:
         return barrier(read(self.rows.start, self._row(index)))
 
-    def add(self, start: Point, tried: Attempt, accepted: jax.Array) -> "Steps":
-        step = Step(start.s, tried.end, tried.trial.curve, _fixed(start.hold))
-        return Steps(write(self.rows, self._row(self.total), step), self.total + accepted)
+    def add(self, taken: Taken) -> "StepBuffer":
+        start, tried, accepted, *_ = taken
+        step = Step(start.s, tried.end, tried.trial.curve, _locked(start.mode))
+        return StepBuffer(write(self.rows, self._row(self.total), step), self.total + accepted)
 
 
-def _fixed(hold: Hold | None) -> Hold | None:
-    """The backward pass holds every switch, whatever the forward pass did."""
-    return hold and hold._replace(release=None)
+def _locked(mode: Mode | None) -> Mode | None:
+    """The backward pass locks every switch, whatever the forward pass did."""
+    return mode and mode._replace(unlock=None)
 
 
 class Anchor(NamedTuple):
@@ -88,11 +88,11 @@ class Anchor(NamedTuple):
     s: jax.Array
     y: jax.Array
     h: jax.Array
-    hold: Hold | None
+    mode: Mode | None
 
     @classmethod
     def at(cls, point: Point) -> "Anchor":
-        return cls(point.s, point.y, point.h, point.hold)
+        return cls(point.s, point.y, point.h, point.mode)
 
 
 class Anchors(NamedTuple):
@@ -137,18 +137,12 @@ class Anchors(NamedTuple):
 
 
 class Tape(NamedTuple):
-    steps: Steps
+    steps: StepBuffer
     anchors: Anchors | None
 
 
 def replay(
-    problem: Problem,
-    clock: Clock,
-    window: Window,
-    tape: Tape,
-    floor: Anchor,
-    target: jax.Array,
-    status: jax.Array,
+    problem: Problem, window: Window, tape: Tape, floor: Anchor, target: jax.Array, status: PyTree
 ) -> tuple[Tape, Progress]:
     """Refill the steps up to `target`, within the smooth piece that begins at `floor`. Nothing is
     done if `target` is the floor itself, or if `status` is a failure.
@@ -159,22 +153,19 @@ def replay(
     assert tape.anchors is not None
     anchor, free = tape.anchors.search(floor, target)
 
-    def unfinished(carry: tuple[Point, Steps, Anchor]) -> jax.Array:
+    def unfinished(carry: tuple[Point, StepBuffer, Anchor]) -> jax.Array:
         return may_step(problem.forward, carry[0].progress) & (carry[0].s < target)
 
-    def advance(carry: tuple[Point, Steps, Anchor], active: jax.Array) -> PyTree:
+    def advance(carry: tuple[Point, StepBuffer, Anchor], active: jax.Array) -> PyTree:
         point, steps, middle = carry
-        tried, located = held_attempt(problem, clock, window, point, target)
-        after, accepted = settle(problem, point, tried, active)
-        if point.hold is not None:
-            after = cross_switches(problem, clock, window, point, tried, located, after, accepted)
+        taken = take_step(problem, window, point, target, active)
         first_half = barrier(point.s - anchor.s <= target - point.s)
         middle = select(first_half, Anchor.at(point), middle)
-        return after, steps.add(point, tried, accepted), middle
+        return taken.point, steps.add(taken), middle
 
-    rate = window.within(anchor.hold).rate(problem.system.field)
+    rate = window.within(anchor.mode).rate(problem.system.field)
     point = first_point(
-        problem, rate, anchor.s, anchor.y, anchor.h, Progress.fresh(problem, status), anchor.hold
+        problem, rate, anchor.s, anchor.y, anchor.h, Progress.fresh(problem, status), anchor.mode
     )
     steps = tape.steps._replace(
         total=select(barrier(floor.s < target), barrier(np.int32(0)), tape.steps.total)

@@ -1,5 +1,5 @@
 """What exists only to suit XLA.
 
 Small arrays packed together, reductions written out, products summed over a batch, the one-kernel
-hint, and explicit mesh axes. None of it knows what an ODE is.
+hint, explicit mesh axes, and the sizes that all of these go by.
 """

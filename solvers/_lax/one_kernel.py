@@ -3,6 +3,9 @@
 Such a pass is hundreds of tiny operations, and scheduling them costs more than running them. The
 hint is undocumented, and XLA aborts on an operation that it cannot put in such a kernel. So it is
 given only for the versions and operations that it was tried on. Only speed depends on it.
+
+JAX 0.12.2 declines the hint where a loop has independent operations on long arrays, as with a long
+table of jumps. `TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=thunk_emitter=5` prints each such decision.
 """
 
 import re
@@ -18,11 +21,11 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.jaxpr_key import ComparableJaxpr
 from adjoint._trees import PyTree
 
+from .tuning import tuning
+
 _VERSION = jax.__version_info__[:2]
 _TRIED_VERSIONS = (0, 10), (0, 11), (0, 12)
 
-LARGEST_REDUCTION = 2048
-"""XLA hands larger ones of numbers to a library, which it cannot call from such a kernel."""
 _TRIED_OPERATIONS = """
     abs add add_any and argmax argmin broadcast_in_dim ceil clamp clz complex concatenate cond
     convert_element_type copy cos custom_jvp_call custom_vmap_call div dynamic_slice
@@ -55,7 +58,7 @@ def _fits(program: ComparableJaxpr) -> bool:
         (eqn.primitive.name in tried or _is_bisection(eqn))
         and not (
             eqn.primitive.name.startswith(("reduce", "arg"))
-            and eqn.invars[0].aval.size > LARGEST_REDUCTION
+            and eqn.invars[0].aval.size > tuning().largest_reduction
             and eqn.invars[0].aval.dtype != bool
         )
         for eqn in program.equations()

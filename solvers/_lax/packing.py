@@ -16,10 +16,9 @@ from jax.typing import DTypeLike
 
 from adjoint._trees import PyTree
 
-from .reductions import SMALL_ARRAY, SMALL_LEAF, rms, total
+from .reductions import rms, total
+from .tuning import tuning
 
-# XLA:CPU does not fuse a concatenation of more arrays than this.
-_MOST_JOINED = 8
 _ROW = 32
 
 
@@ -30,15 +29,12 @@ class Group:
     places: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
     dtype: DTypeLike
+    entrywise: bool
+    """Whether each entry has a scale of its own, and not each leaf."""
 
     @property
     def sum_dtype(self) -> PyTree:
         return jnp.promote_types(self.dtype, jnp.float32)
-
-    @property
-    def entrywise(self) -> bool:
-        """Whether each entry has a scale of its own, and not each leaf."""
-        return self._sizes[0] <= SMALL_LEAF
 
     @property
     def _sizes(self) -> list[int]:
@@ -91,23 +87,21 @@ class Group:
 
 
 class Packing:
-    """The arrays that hold a sum of trees like `like`, in single precision at least."""
+    """The arrays that hold a sum of trees like `like`, in single precision at least. Leaves of up
+    to `entrywise` entries are kept apart from the others."""
 
-    def __init__(self, like: PyTree) -> None:
+    def __init__(self, like: PyTree, entrywise: int) -> None:
         leaves, self._structure = jax.tree.flatten(like)
-        kinds: dict[Hashable, list[int]] = {}
+        alike: dict[Hashable, list[int]] = {}
         for i, leaf in enumerate(leaves):
-            kind = (leaf.dtype.name, leaf.size <= SMALL_LEAF) if 0 < leaf.size <= SMALL_ARRAY else i
-            kinds.setdefault(kind, []).append(i)
-        chunks = [
-            places[start : start + _MOST_JOINED]
-            for places in kinds.values()
-            for start in range(0, len(places), _MOST_JOINED)
-        ]
-        self.groups = [
-            Group(tuple(places), tuple(leaves[i].shape for i in places), leaves[places[0]].dtype)
-            for places in chunks
-        ]
+            joins = 0 < leaf.size <= tuning().small_array
+            alike.setdefault((leaf.dtype, leaf.size <= entrywise) if joins else i, []).append(i)
+        self.groups, most = [], tuning().most_joined
+        for places in alike.values():
+            for start in range(0, len(places), most):
+                own, first = tuple(places[start : start + most]), leaves[places[0]]
+                shapes = tuple(leaves[i].shape for i in own)
+                self.groups.append(Group(own, shapes, first.dtype, first.size <= entrywise))
 
     def zeros(self) -> list[jax.Array]:
         return [group.zeros() for group in self.groups]

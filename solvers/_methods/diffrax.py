@@ -6,10 +6,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from adjoint._trees import PyTree
 
-from .._problem.method import Method, Rate, Tolerance, Trial
+from .._problem.method import Method, Rate, Trial
 
 
 def _newton_norm(scaled: PyTree) -> jax.Array:
@@ -47,7 +48,7 @@ class Diffrax(Method):
         return cls(solver)
 
     @property
-    def implicit(self) -> bool:
+    def implicit(self) -> bool:  # type: ignore[override]
         import diffrax
 
         return isinstance(self.solver, diffrax.AbstractImplicitSolver)
@@ -59,26 +60,14 @@ class Diffrax(Method):
         tableau = getattr(self.solver, "tableau", None)
         return getattr(tableau, "num_stages", 1) * (1 + self.implicit)
 
-    def start(
-        self, rate: Rate, s: jax.Array, y: jax.Array, slope: jax.Array | None = None
-    ) -> PyTree:
+    def start(self, rate: Rate, s: jax.Array, y: jax.Array, slope: PyTree = None) -> PyTree:
         return jax.tree.map(jnp.asarray, self.solver.init(_term(rate), s, s + 1, y, None))
 
-    def step(
-        self,
-        rate: Rate,
-        s0: jax.Array,
-        s1: jax.Array,
-        y: jax.Array,
-        memory: PyTree,
-        tolerance: Tolerance,
-    ) -> Trial:
+    def step(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: PyTree) -> Trial:
         import diffrax
 
-        solver = self._with_tolerances(tolerance, (s1 - s0).astype(y.dtype))
-
         def step_to(s: jax.Array) -> Trial:
-            y1, error, curve, after, result = solver.step(
+            y1, error, curve, after, result = self.solver.step(
                 _term(rate), s0, s, y, None, memory, False
             )
             return Trial(
@@ -107,21 +96,20 @@ class Diffrax(Method):
 
     def curve_like(self, s: jax.Array, y: jax.Array) -> PyTree:
         def curve(s: jax.Array, y: jax.Array) -> PyTree:
-            stand_in, tolerance = lambda s, y: y, (1e-3, jnp.ones_like(y))
-            return self.step(stand_in, s, s, y, self.start(stand_in, s, y), tolerance).curve
+            stand_in, method = lambda s, y: y, self.for_step(s, 1e-3, jnp.ones_like(y))
+            return method.step(stand_in, s, s, y, self.start(stand_in, s, y)).curve
 
         return jax.eval_shape(curve, s, y)
 
-    def _with_tolerances(self, tolerance: Tolerance, h: jax.Array) -> PyTree:
-        """The solver, with the placeholders in its root finder filled as `diffeqsolve` would."""
+    def for_step(self, h: jax.Array, rtol: ArrayLike, allowed: jax.Array) -> "Diffrax":
+        """With the placeholders in its root finder filled as `diffeqsolve` would."""
         import diffrax
 
         if not self.implicit:
-            return self.solver
-        rtol, allowed = tolerance
+            return self
         if isinstance(self.solver, diffrax.AbstractRungeKutta):
             # Its unknowns are derivatives, which reach the state multiplied by the step.
-            allowed = allowed / jnp.where(h == 0, 1, jnp.abs(h))
+            allowed = allowed / jnp.where(h == 0, 1, jnp.abs(h)).astype(allowed.dtype)
 
         def filled(finder: Any) -> PyTree:
             for name, value in ("rtol", rtol), ("atol", allowed), ("norm", _newton_norm):
@@ -133,9 +121,7 @@ class Diffrax(Method):
         def is_finder(node: object) -> bool:
             return all(hasattr(node, name) for name in ("rtol", "atol", "norm"))
 
-        return jax.tree.map(
-            lambda node: filled(node) if is_finder(node) else node, self.solver, is_leaf=is_finder
-        )
+        return jax.tree.map(lambda x: filled(x) if is_finder(x) else x, self, is_leaf=is_finder)
 
 
 def _term(rate: Rate) -> PyTree:

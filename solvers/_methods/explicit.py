@@ -13,17 +13,17 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import read, repeat_or_unroll, select, write
 from adjoint._trees import PyTree
 
-from .._lax.reductions import SMALL_ARRAY, in_pairs, total
-from .._problem.method import Method, Rate, Tolerance, Trial
+from .._lax.reductions import in_pairs, total
+from .._lax.tuning import tuning
+from .._problem.method import Method, Rate, Trial
 from .tableaux import DOPRI5, Tableau
 
 Coefficients = Sequence[float] | np.ndarray
 
 
 def combine(weights: Coefficients | jax.Array, stages: jax.Array) -> jax.Array:
-    """A weighted sum of stages. It is written out, so that it fuses. But XLA:CPU would give each
-    term of a large state a buffer, or fuse it into a loop that it cannot vectorise."""
-    if stages.size > len(stages) * SMALL_ARRAY and jax.default_backend() == "cpu":
+    """A weighted sum of stages. It is written out, so that it fuses, unless they are large."""
+    if stages.size > len(stages) * tuning().fused_stages:
         rows = stages.reshape(len(stages), -1)
         return jnp.dot(_as(weights, stages), rows, precision="highest").reshape(stages.shape[1:])
     column = jax.lax.broadcast_in_dim(_as(weights, stages), stages.shape, (0,))
@@ -87,9 +87,7 @@ class Explicit(Polynomial):
     def cost(self) -> int:
         return self.tableau.stages - 1
 
-    def start(
-        self, rate: Rate, s: jax.Array, y: jax.Array, slope: jax.Array | None = None
-    ) -> jax.Array:
+    def start(self, rate: Rate, s: jax.Array, y: jax.Array, slope: PyTree = None) -> jax.Array:
         return rate(s, y) if slope is None else slope
 
     def stage_time(self, j: jax.Array, s0: jax.Array, s1: jax.Array) -> jax.Array:
@@ -98,22 +96,14 @@ class Explicit(Polynomial):
     def stage_state(self, j: jax.Array, y: jax.Array, h: jax.Array, stages: jax.Array) -> jax.Array:
         return barrier(y + h.astype(y.dtype) * combine(row(self.tableau.coupling, j, y), stages))
 
-    def step(
-        self,
-        rate: Rate,
-        s0: jax.Array,
-        s1: jax.Array,
-        y: jax.Array,
-        memory: jax.Array,
-        tolerance: Tolerance,
-    ) -> Trial:
+    def step(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: PyTree) -> Trial:
         def stage(j: jax.Array, stages: jax.Array) -> jax.Array:
             slope = rate(self.stage_time(j, s0, s1), self.stage_state(j, y, s1 - s0, stages))
             return write(stages, j, slope)
 
         tableau = self.tableau
         first = jnp.pad(memory[None], [(0, tableau.stages - 1), (0, 0)])
-        stages = repeat_or_unroll(1, tableau.stages, stage, first, y)
+        stages = repeat_or_unroll(range(1, self.slopes), stage, first, y, tuning().unrolled_stage)
         h = (s1 - s0).astype(y.dtype)
         y1 = barrier(y + h * combine(tableau.weights, stages))
         error = h * local_error([combine(weights, stages) for weights in tableau.estimates])

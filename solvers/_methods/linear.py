@@ -13,7 +13,7 @@ from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from .._lax.one_kernel import in_one_kernel
-from .._lax.reductions import SMALL_LEAF
+from .._lax.tuning import tuning
 from .sparsity import Pattern
 
 
@@ -23,10 +23,9 @@ class Factored(NamedTuple):
 
 
 def factor_dense(matrix: jax.Array) -> Factored:
-    if len(matrix) > SMALL_LEAF:
+    if len(matrix) > tuning().own_lu:
         solve = functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
         return Factored(solve, functools.partial(solve, trans=1))
-    # A call to LAPACK would keep the pass from being one kernel.
     places = jnp.arange(len(matrix))
 
     def eliminate(carry: PyTree, k: jax.Array) -> tuple[PyTree, None]:

@@ -17,22 +17,14 @@ from adjoint._tracing.loops import select
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
-from .._problem.method import Rate, Tolerance, Trial
+from .._problem.method import Rate, Trial
 from .explicit import Polynomial, combine
 from .linear import Factored, factor_banded, factor_dense
 from .sparsity import Pattern, with_tangent
 
 _GAMMA = 0.21193756319429014
-_NODES = [
-    0,
-    0.6358126895828704,
-    0.4095798393397535,
-    0.9769306725060716,
-    0.4288403609558664,
-    1,
-    1,
-    1,
-]
+_NODES = [0, 0.6358126895828704, 0.4095798393397535, 0.9769306725060716, 0.4288403609558664,
+          1, 1, 1]  # fmt: skip
 _TIME_WEIGHTS = [_GAMMA, -0.42387512638858027, -0.3384627126235924, 1.8046452872882734,
                  2.325825639765069, 0, 0, 0]  # fmt: skip
 _WEIGHTS = [-7.502846399306121, 2.561846144803919, -11.627539656261098, -0.18268767659942256,
@@ -86,14 +78,8 @@ _STAGES = (
 
 class Rosenbrock(Polynomial):
     pattern: Pattern | None = eqx.field(default=None, static=True)
-
-    @property
-    def implicit(self) -> bool:
-        return True
-
-    @property
-    def slopes(self) -> int:
-        return len(_INTERPOLANT)
+    implicit = True
+    slopes = len(_INTERPOLANT)
 
     def for_costate(self) -> "Rosenbrock":
         return dataclasses.replace(self, pattern=self.pattern and self.pattern.transposed)
@@ -107,18 +93,10 @@ class Rosenbrock(Polynomial):
     def cost(self) -> int:
         return len(_STAGES[0])
 
-    def start(self, rate: Rate, s: jax.Array, y: jax.Array, slope: jax.Array | None = None) -> None:
+    def start(self, rate: Rate, s: jax.Array, y: jax.Array, slope: PyTree = None) -> None:
         return None
 
-    def step(
-        self,
-        rate: Rate,
-        s0: jax.Array,
-        s1: jax.Array,
-        y: jax.Array,
-        memory: PyTree,
-        tolerance: Tolerance,
-    ) -> Trial:
+    def step(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: PyTree) -> Trial:
         h = select(s1 == s0, 1, s1 - s0).astype(y.dtype)
         in_time, _, factored, outside = self._linearised(rate, s0, y, h)
         stages = _stages(rate, s0, s1, y, in_time, factored.solve)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from .._problem.layout import Layout
+from .._problem.flattening import Flattening
 from .._problem.options import Entries
 
 
@@ -63,10 +63,10 @@ class Pattern:
 
 
 @functools.lru_cache(maxsize=16)
-def pattern_of(entries: Entries, layout: Layout) -> Pattern:
+def pattern_of(entries: Entries, flattening: Flattening) -> Pattern:
     """Over the real vector, where the user's is over the state's entries, complex or not."""
     size, rows, columns = entries[0], *(np.frombuffer(x, np.int64) for x in entries[1:])
-    counts = [int(np.prod(shape)) for shape in layout.shapes]
+    counts = [int(np.prod(shape)) for shape in flattening.shapes]
     if size != sum(counts):
         raise ValueError(
             f"sparsity is {size} by {size}, but the state has {sum(counts)} entries. Give it a row "
@@ -76,7 +76,7 @@ def pattern_of(entries: Entries, layout: Layout) -> Pattern:
     given += scipy.sparse.eye_array(size, dtype=bool)
     leaves = np.split(np.arange(size), np.cumsum(counts)[:-1])
     places = np.concatenate(
-        [np.resize(own, n) for own, n in zip(leaves, layout.sizes, strict=True)]
+        [np.resize(own, n) for own, n in zip(leaves, flattening.sizes, strict=True)]
     )
     return Pattern(given.tocsr()[places][:, places])
 

@@ -79,19 +79,12 @@ DOPRI5 = Tableau(
     ],
     error_weights=[71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 40],
     dense_terms=[
-        [
-            -12715105075 / 11282082432,
-            0,
-            87487479700 / 32700410799,
-            -10690763975 / 1880347072,
-            701980252875 / 199316789632,
-            -1453857185 / 822651844,
-            69997945 / 29380423,
-        ]
+        [-12715105075 / 11282082432, 0, 87487479700 / 32700410799, -10690763975 / 1880347072,
+         701980252875 / 199316789632, -1453857185 / 822651844, 69997945 / 29380423]
     ],
     # The stability region ends at 3.3 on the negative axis.
     stiff_step=2.5,
-)
+)  # fmt: skip
 
 # E. Hairer, S. P. Nørsett and G. Wanner, Solving Ordinary Differential Equations I, 2nd edition,
 # section II.10, after Dormand and Prince. Its interpolant is of the seventh order.

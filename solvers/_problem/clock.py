@@ -5,6 +5,7 @@ a short solve that starts late keeps its full resolution.
 """
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,17 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import read, select, when
 from adjoint._trees import PyTree
 
-from .._switches.field import Branch, Slope
 from .method import Rate
-from .problem import Problem
 
 
-class Release(enum.IntEnum):
-    """Why the field is being evaluated as it was written, and not with its switches held."""
+class Unlock(enum.IntEnum):
+    """Why the field is being evaluated as it was written, and not with its switches locked."""
 
     NONE = 0
     UNTIL_CROSSING = 1
@@ -30,14 +28,18 @@ class Release(enum.IntEnum):
     EXHAUSTED = 3
 
 
-class Hold(NamedTuple):
+class Mode(NamedTuple):
     """The cells of the field's switches, from the last crossing until the next predicted one."""
 
     cells: jax.Array
     since: jax.Array
     until: jax.Array
-    release: PyTree = None
-    """A `Release`. `None` always holds."""
+    unlock: PyTree = None
+    """An `Unlock`. With `None`, the switches are always locked."""
+
+
+def cells_of(mode: Mode | None) -> jax.Array | None:
+    return None if mode is None else mode.cells
 
 
 @jax.custom_jvp
@@ -56,33 +58,33 @@ class Window(NamedTuple):
     sign: jax.Array
     low: jax.Array
     high: jax.Array
-    hold: Hold | None = None
+    mode: Mode | None = None
 
     def time(self, s: jax.Array) -> jax.Array:
         return self.sign * _kept_within(self.origin + s, self.low, self.high)
 
     @property
-    def branch(self) -> Branch | None:
-        return None if self.hold is None else Branch(self.hold.cells)
+    def cells(self) -> jax.Array | None:
+        return cells_of(self.mode)
 
-    def within(self, hold: Hold | None) -> "Window":
-        if hold is None:
+    def within(self, mode: Mode | None) -> "Window":
+        if mode is None:
             return self
-        since, until = self.origin + hold.since, self.origin + hold.until
+        since, until = self.origin + mode.since, self.origin + mode.until
         low = jnp.clip(since + _nudge(since), self.low, self.high)
         return self._replace(
-            low=low, high=jnp.clip(until - _nudge(until), self.low, self.high), hold=hold
+            low=low, high=jnp.clip(until - _nudge(until), self.low, self.high), mode=mode
         )
 
-    def rate(self, field: Slope) -> Rate:
+    def rate(self, field: Callable[..., jax.Array]) -> Rate:
         """`field` as a derivative with respect to `s`."""
-        release = None if self.hold is None else self.hold.release
+        unlock = None if self.mode is None else self.mode.unlock
 
         def rate(s: jax.Array, y: jax.Array) -> jax.Array:
             t = self.time(s)
-            slope = field(t, y, self.branch)
-            if release is not None:
-                slope = when(release != Release.NONE, lambda _: field(t, y), slope)
+            slope = field(t, y, self.cells)
+            if unlock is not None:
+                slope = when(unlock != Unlock.NONE, lambda _: field(t, y), slope)
             return self.sign.astype(y.dtype) * slope
 
         return rate
@@ -144,10 +146,8 @@ class Clock(NamedTuple):
         before, upto = (jnp.searchsorted(self.jumps[1:], s, side) for side in ("left", "right"))
         return jnp.where(after_jumps, upto, before).astype(jnp.int32)
 
-    def first_piece(self, problem: Problem) -> jax.Array:
-        """A resumed solve starts after the jumps that the one before it ended with."""
-        ts, resumed_at = problem.start.ts, problem.start.resumed_at
-        return self.piece_at(self.start, resumed_at is not None and resumed_at == ts[0])
+    def time_after_jumps(self, s: jax.Array) -> jax.Array:
+        return self.window(self.piece_at(s)).time(s)
 
 
 def make_clock(ts: jax.Array | np.ndarray, jump_times: jax.Array | np.ndarray | None) -> Clock:
@@ -173,9 +173,3 @@ def make_clock(ts: jax.Array | np.ndarray, jump_times: jax.Array | np.ndarray | 
     high = xp.clip(xp.concatenate([times - nudge, last], -1), first, last)
     jumps = xp.concatenate([-far, xp.clip(times - origin, -far, far), far], -1)
     return jax.tree.map(jnp.asarray, Clock(*fixed, jumps, order, (low, high), span))
-
-
-def clock_of(problem: Problem) -> Clock:
-    clock: Clock = problem.start.clock
-    start, end, saves = barrier((clock.start, clock.end, clock.saves))
-    return clock._replace(start=start, end=end, saves=saves)

@@ -1,4 +1,4 @@
-"""What the loops need of a stepping method."""
+"""What the loops need of a stepping method, and the rules by which it steps."""
 
 import abc
 from collections.abc import Callable
@@ -12,9 +12,6 @@ from adjoint._trees import PyTree
 
 Rate = Callable[[jax.Array, jax.Array], jax.Array]
 """The derivative of a state in the solver's own time: `(s, y) -> dy/ds`."""
-
-Tolerance = tuple[ArrayLike, jax.Array]
-"""`rtol`, and the error allowed in each entry."""
 
 
 class Trial(NamedTuple):
@@ -33,9 +30,7 @@ class Trial(NamedTuple):
 
 
 class Method(eqx.Module):
-    @property
-    def implicit(self) -> bool:
-        return False
+    implicit = False
 
     def for_costate(self) -> "Method":
         """For the equation whose Jacobian is the transpose of the state's."""
@@ -43,6 +38,10 @@ class Method(eqx.Module):
 
     def for_tangent(self, more: int) -> "Method":
         """For the state, its tangent, and `more` entries that do not move."""
+        return self
+
+    def for_step(self, h: jax.Array, rtol: ArrayLike, allowed: jax.Array) -> "Method":
+        """For a step whose implicit stages may each be in error by `allowed`."""
         return self
 
     @abc.abstractmethod
@@ -54,22 +53,12 @@ class Method(eqx.Module):
         """Evaluations of the field in a step."""
 
     @abc.abstractmethod
-    def start(
-        self, rate: Rate, s: jax.Array, y: jax.Array, slope: jax.Array | None = None
-    ) -> PyTree:
+    def start(self, rate: Rate, s: jax.Array, y: jax.Array, slope: PyTree = None) -> PyTree:
         """The method's memory, at the start or after a discontinuity. `slope` is `rate(s, y)`."""
 
     @abc.abstractmethod
-    def step(
-        self,
-        rate: Rate,
-        s0: jax.Array,
-        s1: jax.Array,
-        y: jax.Array,
-        memory: PyTree,
-        tolerance: Tolerance,
-    ) -> Trial:
-        """A step from `s0` to `s1`. `tolerance` is for implicit stages."""
+    def step(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: PyTree) -> Trial:
+        """A step from `s0` to `s1`."""
 
     @abc.abstractmethod
     def interpolate(self, curve: PyTree, s0: jax.Array, s1: jax.Array, s: jax.Array) -> jax.Array:
@@ -78,3 +67,20 @@ class Method(eqx.Module):
     @abc.abstractmethod
     def curve_like(self, s: jax.Array, y: jax.Array) -> PyTree:
         """The shapes of `Trial.curve`."""
+
+
+Number = jax.Array | float
+
+
+class Control(eqx.Module):
+    """How one pass chooses its steps."""
+
+    method: Method
+    rtol: jax.Array
+    atol: jax.Array
+    max_steps: ArrayLike
+    max_step: Number | None
+    fixed_step: Number | None
+    safety: Number
+    growth: Number
+    shrink: Number

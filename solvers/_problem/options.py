@@ -1,6 +1,7 @@
 """What a caller may add to a solve: jumps, events and finer controls."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
 
 import equinox as eqx
 import jax
@@ -99,7 +100,7 @@ class BackwardProbe(eqx.Module):
     rejected: jax.Array
     evaluations: jax.Array
     replayed: jax.Array
-    """Forward steps that were taken again, from anchors."""
+    """Forward steps that were recomputed from checkpoints."""
     drift: jax.Array
     """The largest gap between the state solved backward and the forward one, in tolerances."""
     amplification: jax.Array
@@ -132,7 +133,7 @@ class SolverState(eqx.Module):
 
 
 class Options(eqx.Module):
-    """Finer controls of a solve. The step controls serve the backward solve too.
+    """Finer controls of a solve. Those of the step size apply to both passes.
 
     Attributes:
         first_step: The size of the first trial step. Estimated by default.
@@ -140,42 +141,41 @@ class Options(eqx.Module):
         fixed_step: Take steps of this size, with no error control in either pass.
         safety, growth, shrink: The next step is `safety` times the one that would just meet
             the tolerance, but between `shrink` and `growth` times the last one.
-        anchors: How many states, and how many recent steps, a gradient may keep. By default
+        anchors: How many checkpoints, and how many recent steps, a gradient may keep. By default
             16 to 256, fewer for larger states. 0 is the classic constant-memory adjoint.
         max_events: The most events that may fire in one solve.
         dense: Keep every step, for `Solution.evaluate`: `True` for up to 4096, or a count.
-        resume: The `state` of an earlier solution.
+        resume: The `state` of an earlier solution, to continue from.
         backward_method, backward_rtol, backward_atol, backward_max_steps: For the backward
             solve. Its tolerances are scalars, and `backward_atol` is relative to the size of
             the cotangent. They also govern tangents.
         seminorm: Leave the parameter integral out of the backward error control. This can be
             faster, and is silently wrong where that integral varies faster than the costate.
         switches: Whether to find the field's comparisons, signs, roundings and table searches,
-            and meet them exactly. If not, a gradient misses the movement of each.
+            and end a step at each. If not, the gradient ignores how their times move.
         probe: A `BackwardProbe`.
         sparsity: For `method="stiff"`, the Jacobian's pattern over the flat state, as a boolean
             array or a SciPy sparse matrix.
         progress: Whether to show how far each pass has got, on standard error.
     """
 
-    first_step: ArrayLike | None = eqx.field(default=None, kw_only=True)
-    max_step: ArrayLike | None = eqx.field(default=None, kw_only=True)
-    fixed_step: ArrayLike | None = eqx.field(default=None, kw_only=True)
-    safety: ArrayLike = eqx.field(default=0.9, kw_only=True)
-    growth: ArrayLike = eqx.field(default=10.0, kw_only=True)
-    shrink: ArrayLike = eqx.field(default=0.2, kw_only=True)
-    anchors: int | None = eqx.field(default=None, kw_only=True, static=True)
-    max_events: int = eqx.field(default=256, kw_only=True, static=True)
-    dense: bool | int = eqx.field(default=False, kw_only=True, static=True)
-    resume: SolverState | None = eqx.field(default=None, kw_only=True)
-    backward_method: object = eqx.field(default=None, kw_only=True)
-    backward_rtol: ArrayLike | None = eqx.field(default=None, kw_only=True)
-    backward_atol: ArrayLike | None = eqx.field(default=None, kw_only=True)
-    backward_max_steps: ArrayLike | None = eqx.field(default=None, kw_only=True)
-    seminorm: bool = eqx.field(default=False, kw_only=True, static=True)
-    switches: bool = eqx.field(default=True, kw_only=True, static=True)
-    probe: BackwardProbe | None = eqx.field(default=None, kw_only=True)
-    sparsity: Entries | None = eqx.field(
-        default=None, kw_only=True, static=True, converter=_entries_of
-    )
-    progress: bool = eqx.field(default=False, kw_only=True, static=True)
+    _: KW_ONLY
+    first_step: ArrayLike | None = None
+    max_step: ArrayLike | None = None
+    fixed_step: ArrayLike | None = None
+    safety: ArrayLike = 0.9
+    growth: ArrayLike = 10.0
+    shrink: ArrayLike = 0.2
+    anchors: int | None = eqx.field(default=None, static=True)
+    max_events: int = eqx.field(default=256, static=True)
+    dense: bool | int = eqx.field(default=False, static=True)
+    resume: SolverState | None = None
+    backward_method: object = None
+    backward_rtol: ArrayLike | None = None
+    backward_atol: ArrayLike | None = None
+    backward_max_steps: ArrayLike | None = None
+    seminorm: bool = eqx.field(default=False, static=True)
+    switches: bool = eqx.field(default=True, static=True)
+    probe: BackwardProbe | None = None
+    sparsity: Entries | None = eqx.field(default=None, static=True, converter=_entries_of)
+    progress: bool = eqx.field(default=False, static=True)

@@ -2,19 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
+from adjoint._tracing.barrier import barrier
 from adjoint._tracing.settings import JaxSettings
 from adjoint._trees import PyTree
 
-from .._switches.field import Branch, Slope
+from .._switches.field import Cells, Slope
 from .._switches.search import Switches
-from .method import Method
+from .clock import Clock
+from .method import Control, Method
+from .norm import Leaves, Norm
 from .options import marked_leaves, unmarked
 
 
@@ -25,8 +27,8 @@ class Instant(NamedTuple):
     t_before: jax.Array
     y_before: jax.Array
     t_after: jax.Array
-    branch_before: Branch | None
-    branch_after: Branch | None
+    cells_before: Cells
+    cells_after: Cells
 
 
 Update = Callable[[jax.Array, jax.Array, Instant], jax.Array]
@@ -37,7 +39,7 @@ class Save(NamedTuple):
     """Which save time is being observed. One that a stopping event cut off was not `reached`."""
 
     number: jax.Array
-    branch: Branch | None
+    cells: Cells
     reached: jax.Array | bool
 
 
@@ -69,33 +71,12 @@ class System(eqx.Module):
     observe: Observer | None = None
 
 
-Number = jax.Array | float
-
-
-class Control(eqx.Module):
-    """How one pass chooses its steps."""
-
-    method: Method
-    rtol: jax.Array
-    atol: jax.Array
-    max_steps: ArrayLike
-    max_step: Number | None
-    fixed_step: Number | None
-    safety: Number
-    growth: Number
-    shrink: Number
-
-
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """All that is fixed at trace time."""
 
-    groups: tuple[tuple[int, int], ...]
-    """The bounds of each leaf in the vector. Each has an error norm of its own."""
-    primal_size: int
-    """Entries past this many are tangents."""
+    leaves: Leaves
     eps: float
-    gradient: str
     anchors: int
     replays: bool
     """Whether the solve may take more steps than the tape holds."""
@@ -107,10 +88,8 @@ class Settings:
     throw: bool
     jax: JaxSettings
     progress: bool = False
-    may_share_steps: bool = False
-    """Whether the caller has left it open which steps the backward pass takes."""
-    rebuilds: bool = False
-    """Whether the backward pass has only the last state, of a flow that preserves the norm."""
+    backward_pass: Any = None
+    """The `BackwardPass`, which is chosen as soon as the system has been traced."""
     split_over: tuple[Hashable, ...] = ()
     """Inside `shard_map`, the axes over which devices share one state, and so their steps."""
 
@@ -124,10 +103,14 @@ class Start(NamedTuple):
     one vector of times."""
 
     ts: jax.Array
-    clock: PyTree
-    """The `Clock` of these times and of the jumps'."""
+    clock: Clock
     first_step: jax.Array | None
     resumed_at: jax.Array | None
+
+    def first_piece(self) -> jax.Array:
+        """A resumed solve starts after the jumps that the one before it ended with."""
+        resumed = self.resumed_at is not None and self.resumed_at == self.ts[0]
+        return self.clock.piece_at(self.clock.start, resumed)
 
 
 class Problem(eqx.Module):
@@ -136,6 +119,21 @@ class Problem(eqx.Module):
     forward: Control
     backward: Control
     settings: Settings = eqx.field(static=True)
+
+    @property
+    def clock(self) -> Clock:
+        return self.start.clock
+
+    def for_pass(self) -> "Problem":
+        """With the times that every step reads computed once."""
+        start, end, saves = barrier((self.clock.start, self.clock.end, self.clock.saves))
+        clock = self.clock._replace(start=start, end=end, saves=saves)
+        return dataclasses.replace(self, start=self.start._replace(clock=clock))
+
+    @property
+    def norm(self) -> Norm:
+        size = self.system.field.primal.size
+        return Norm(self.forward, self.backward, self.settings.leaves, size)
 
     @property
     def switches(self) -> Switches:

@@ -135,8 +135,6 @@ class Report(NamedTuple):
     replayed: jax.Array | None = None
     drift: jax.Array | None = None
     amplification: jax.Array | None = None
-    rebuilt: jax.Array | None = None
-    """The first state, from a backward pass that was not given it."""
 
     @property
     def rejected(self) -> jax.Array:

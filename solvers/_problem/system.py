@@ -16,7 +16,7 @@ from adjoint._tracing.vmap_apart import vmap_apart
 from adjoint._trees import PyTree
 
 from .._switches.field import Field
-from .layout import Layout
+from .flattening import Flattening
 from .options import Event, Jumps, PerSample, is_per_sample, marked_leaves, unmarked
 from .problem import Instant, Save, System
 
@@ -70,13 +70,15 @@ def _as_arrays(args: PyTree) -> PyTree:
 class Functions(NamedTuple):
     f: Callable[..., PyTree]
     args: PyTree
-    jumps: Jumps | None
-    events: Sequence[Event]
-    observe: Callable[..., PyTree] | None
+    jumps: Jumps | None = None
+    events: Sequence[Event] = ()
+    observe: Callable[..., PyTree] | None = None
 
 
-def trace_system(given: Functions, samples: int | None, *rest: Any) -> tuple[System, Layout | None]:
-    """And the layout of what is observed."""
+def trace_system(
+    given: Functions, samples: int | None, *rest: Any
+) -> tuple[System, Flattening | None]:
+    """Also the flattening of what is observed."""
     flags = marked_leaves(given)
     if not any(jax.tree.leaves(flags)):
         return _trace_with_arrays(given, *rest)
@@ -87,7 +89,7 @@ def trace_system(given: Functions, samples: int | None, *rest: Any) -> tuple[Sys
     return eqx.combine(jax.tree.map(PerSample, stacked), common, is_leaf=is_per_sample)
 
 
-def _trace_with_arrays(given: Functions, *rest: Any) -> tuple[System, Layout | None]:
+def _trace_with_arrays(given: Functions, *rest: Any) -> tuple[System, Flattening | None]:
     """`_trace`, with `args` as arrays unless a function needs their values in Python."""
     try:
         return _trace(given._replace(args=_as_arrays(given.args)), *rest)
@@ -97,12 +99,12 @@ def _trace_with_arrays(given: Functions, *rest: Any) -> tuple[System, Layout | N
 
 def _trace(
     given: Functions,
-    layout: Layout,
+    flattening: Flattening,
     time_dtype: DTypeLike,
     switches: bool,
     caller: JaxSettings,
     axes: Axes,
-) -> tuple[System, Layout | None]:
+) -> tuple[System, Flattening | None]:
     """`axes` are those along which the solve varies, inside `jax.shard_map`."""
     f, args, jumps, events, observe = given
     args = vary(args, axes)
@@ -111,23 +113,23 @@ def _trace(
         return vary(jnp.zeros(shape, dtype), axes)
 
     def traced(fn: Callable[..., jax.Array], *more: Any) -> Hoisted:
-        inputs = like((), time_dtype), like((sum(layout.sizes),), layout.dtype), *more
+        inputs = like((), time_dtype), like((sum(flattening.sizes),), flattening.dtype), *more
         return vary_captured(hoist(lambda *x: vary(fn(*x), axes), *inputs), axes, *inputs)
 
     def call(fn: Callable[..., PyTree], t: jax.Array, y: jax.Array, *more: jax.Array) -> PyTree:
-        state = layout.unflatten(y)
+        state = flattening.unflatten(y)
         with caller.restored():
             return fn(t, state, args, *more)
 
     def of_state(fn: PyTree, name: str, *more: Any) -> PyTree:
         def flat(t: jax.Array, y: jax.Array, *more: Any) -> jax.Array:
-            return layout.flatten_result(call(fn, t, y, *more), name)
+            return flattening.flatten_result(call(fn, t, y, *more), name)
 
         return None if fn is None else traced(flat, *more)
 
     def of_condition(fn: PyTree, number: int) -> Hoisted:
         def flat(t: jax.Array, y: jax.Array) -> jax.Array:
-            return _real_scalar(call(fn, t, y), number).astype(layout.dtype)
+            return _real_scalar(call(fn, t, y), number).astype(flattening.dtype)
 
         return traced(flat)
 
@@ -143,17 +145,17 @@ def _trace(
         )
         parts["directions"] = tuple(event.direction for event in events)
         parts["stops"] = tuple(event.update is None for event in events)
-    layouts: list[Layout] = []
+    flattenings: list[Flattening] = []
 
     def observed(t: jax.Array, y: jax.Array) -> jax.Array:
         assert observe is not None
         seen = call(observe, t, y)
-        layouts.append(Layout.of(seen, name="The result of observe"))
-        return layouts[-1].flatten(seen).astype(layout.dtype)
+        flattenings.append(Flattening.of(seen, name="The result of observe"))
+        return flattenings[-1].flatten(seen).astype(flattening.dtype)
 
     if observe is not None:
         parts["observe"] = _Observe(traced(observed))
-    return System(Field.of(of_state(f, "f"), switches), **parts), layouts[0] if layouts else None
+    return System(Field.of(of_state(f, "f"), switches), **parts), next(iter(flattenings), None)
 
 
 def _real_scalar(value: Any, number: int) -> jax.Array:

@@ -1,10 +1,10 @@
-"""A traced field, which can be evaluated with its switches held."""
+"""A traced field, which can be evaluated with its switches locked."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 import equinox as eqx
 import jax
@@ -15,22 +15,17 @@ from adjoint._tracing.jaxpr_key import ComparableJaxpr
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
-from .bends import Bend, find_bends
 from .graph import Graph, Node, array_type, flatten
-from .held import Evaluation, Holding, Lookup, Reading, is_of_state
+from .locked import Evaluation, Locking, Lookup, Reading, is_of_state
+from .nonlinearities import Nonlinearity, find_nonlinearities
 from .search import Dependence, Switch, Switches, Varies, search
 from .tables import find_tables, read_shape
 
 Offsets = tuple[jax.Array, ...]
 """Zeros that are added to what is read from each table, and so get those entries' cotangent."""
 
-
-class Branch(NamedTuple):
-    """The cell that each switch is held in."""
-
-    cells: jax.Array
-    offsets: Offsets | None = None
-
+Cells = jax.Array | None
+"""The cell that each switch is locked in. With `None`, the field is as the user wrote it."""
 
 Moving = Literal["none", "nested", "state", "all"]
 _MOVES: dict[Moving, Callable[[Switch], bool]] = {
@@ -57,8 +52,8 @@ class Structure:
         return self.switches.graph.needed_for(n.outputs[0] for n in self.switches.found)
 
     @functools.cached_property
-    def bends(self) -> list[Bend] | None:
-        return None if self.switches.size else find_bends(self.switches.graph)
+    def nonlinearities(self) -> list[Nonlinearity] | None:
+        return None if self.switches.size else find_nonlinearities(self.switches.graph)
 
     @functools.cached_property
     def places(self) -> dict[Node, tuple[int, int]]:
@@ -74,14 +69,16 @@ class Structure:
 class Slope(Protocol):
     """A field, or that of the state and its tangents together."""
 
-    def __call__(self, t: jax.Array, y: jax.Array, branch: Branch | None = None) -> jax.Array: ...
+    def __call__(
+        self, t: jax.Array, y: jax.Array, cells: Cells = None, offsets: Offsets | None = None
+    ) -> jax.Array: ...
 
     @property
     def primal(self) -> "Field": ...
 
 
 class Field(eqx.Module):
-    """`(t, y, branch) -> y'`. With no branch, it is the function as the user wrote it."""
+    """`(t, y, cells) -> y'`. Its other methods take a state with or without its tangents."""
 
     parameters: tuple[jax.Array | None, ...]
     tables: tuple[jax.Array, ...]
@@ -106,12 +103,16 @@ class Field(eqx.Module):
         return cls(tuple(parameters), tuple(map(jnp.asarray, tables)), structure)
 
     def with_kinks(self) -> "Field":
-        """Holding also the switches that only second derivatives feel."""
+        """This field, locking also the switches that only second derivatives feel."""
         return Field(self.parameters, self.tables, _with_kinks(self.structure))
 
     @property
     def primal(self) -> "Field":
         return self
+
+    @property
+    def size(self) -> int:
+        return array_type(self.structure.traced.jaxpr.invars[-1]).size
 
     @property
     def switches(self) -> Switches:
@@ -120,14 +121,14 @@ class Field(eqx.Module):
     @property
     def is_smooth(self) -> bool:
         """Whether it surely has no switch and no kink."""
-        return self.structure.bends is not None
+        return self.structure.nonlinearities is not None
 
-    def bent(self, t: jax.Array, y: jax.Array) -> list[jax.Array]:
-        """The measure of each of a smooth field's bends."""
-        bends, graph = self.structure.bends or [], self.switches.graph
-        part = graph._replace(outputs=tuple(bend.argument for bend in bends)).pruned()
-        found, _ = Evaluation(t.dtype)(Switches(part, {}, {}, False), self._inputs(t, y), None)
-        return [bend.measure(x) for bend, x in zip(bends, found, strict=True) if x.size]
+    def nonlinear_arguments(self, t: jax.Array, y: jax.Array) -> list[jax.Array]:
+        """The argument of each nonlinear function of a smooth field, on that function's scale."""
+        found, graph = self.structure.nonlinearities or [], self.switches.graph
+        part = graph._replace(outputs=tuple(one.argument for one in found)).pruned()
+        values, _ = Evaluation(t.dtype)(Switches(part, {}, {}, False), self._inputs(t, y), None)
+        return [one.scale(x) for one, x in zip(found, values, strict=True) if x.size]
 
     @property
     def uses_float16(self) -> bool:
@@ -141,24 +142,28 @@ class Field(eqx.Module):
         results = (var for node in self.switches.graph.nodes for var in node.eqn.outvars)
         return max((array_type(var).size for var in results), default=0)
 
-    def __call__(self, t: jax.Array, y: jax.Array, branch: Branch | None = None) -> jax.Array:
+    def __call__(
+        self, t: jax.Array, y: jax.Array, cells: Cells = None, offsets: Offsets | None = None
+    ) -> jax.Array:
         if not self.switches.size:
             return jax.core.eval_jaxpr(self.structure.traced.jaxpr, self.parameters, t, y)[0]
-        return _evaluate(self, t, y, branch)
+        return _evaluate(self, t, y, cells, offsets)
 
     def read(
-        self, t: jax.Array, y: jax.Array, holding: Holding, moving: Moving = "none"
+        self, t: jax.Array, y: jax.Array, locking: Locking, moving: Moving = "none"
     ) -> Reading:
-        return _read(self, t, y, holding, moving, None, True)
+        return _read(self, (t, y[: self.size]), locking, moving, None, True)
 
-    def margins(self, t: jax.Array, y: jax.Array, branch: Branch) -> jax.Array:
+    def margins(
+        self, t: jax.Array, y: jax.Array, cells: jax.Array, offsets: Offsets | None
+    ) -> jax.Array:
         """With the derivative that the user's `stop_gradient` leaves them."""
-        return _read(self, t, y, Holding(branch.cells), "none", branch.offsets, False).margins
+        return _read(self, (t, y), Locking(cells), "none", offsets, False).margins
 
     def place(self, t: jax.Array, y: jax.Array) -> jax.Array:
         """The cell of each switch."""
         blank = jnp.zeros(self.switches.size, int), jnp.full(self.switches.size, jnp.nan, t.dtype)
-        return self.read(t, y, Holding(*vary(blank, varying_axes(y))), "all").cells
+        return self.read(t, y, Locking(*vary(blank, varying_axes(y))), "all").cells
 
     def moves_with(self, trained: "Field") -> bool:
         """Whether a switch that the field jumps across can move as the trained leaves do."""
@@ -191,7 +196,7 @@ class Field(eqx.Module):
             return read(table)
 
         inputs, nodes = self._inputs(t, y), self.switches.graph.nodes
-        Evaluation(t.dtype, lookup=note)(self.switches, inputs, Holding(cells), nodes)
+        Evaluation(t.dtype, lookup=note)(self.switches, inputs, Locking(cells), nodes)
         return tuple(jnp.concatenate([found[n] for n in nodes]) for nodes in self.structure.lookups)
 
     def _inputs(self, t: jax.Array, y: jax.Array) -> list[jax.Array | None]:
@@ -212,23 +217,20 @@ class Field(eqx.Module):
 
 # These two are jitted so that their many uses share a few traces.
 @jax.jit
-def _evaluate(field: Field, t: jax.Array, y: jax.Array, branch: Branch | None) -> jax.Array:
-    evaluate = Evaluation(t.dtype, lookup=field._lookup(branch and branch.offsets))
-    return evaluate(field.switches, field._inputs(t, y), branch and Holding(branch.cells))[0][0]
+def _evaluate(
+    field: Field, t: jax.Array, y: jax.Array, cells: Cells, offsets: Offsets | None
+) -> jax.Array:
+    evaluate = Evaluation(t.dtype, lookup=field._lookup(offsets))
+    locking = None if cells is None else Locking(cells)
+    return evaluate(field.switches, field._inputs(t, y), locking)[0][0]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 6))
+@functools.partial(jax.jit, static_argnums=(3, 5))
 def _read(
-    field: Field,
-    t: jax.Array,
-    y: jax.Array,
-    holding: Holding,
-    moving: Moving,
-    offsets: Offsets | None,
-    ignores_stops: bool,
+    field: Field, at: PyTree, locking: Locking, moving: Moving, offsets: PyTree, ignores_stops: bool
 ) -> PyTree:
-    evaluate = Evaluation(t.dtype, _MOVES[moving], ignores_stops, field._lookup(offsets))
-    return evaluate(field.switches, field._inputs(t, y), holding, field.structure.deciding)[1]
+    evaluate = Evaluation(at[0].dtype, _MOVES[moving], ignores_stops, field._lookup(offsets))
+    return evaluate(field.switches, field._inputs(*at), locking, field.structure.deciding)[1]
 
 
 def _search(graph: Graph, kinks: bool) -> Switches:

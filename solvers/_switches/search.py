@@ -13,11 +13,11 @@ import numpy as np
 
 from .continuity import Continuity
 from .graph import Atom, Constant, Graph, Node, Operand, array_type, numbers
-from .kinds import Comparison, Kind, Sign, TableSearch, kind_of, turn_of
+from .rules import Comparison, Rule, Sign, TableSearch, rule_of, turn_of
 
 
 class Varies(enum.IntEnum):
-    """How a value varies while every switch is held."""
+    """How a value varies while every switch is locked."""
 
     NEVER = 0
     BY_PIECE = 1
@@ -38,14 +38,14 @@ def _joined(parts: Sequence[Dependence]) -> Dependence:
 
 
 class Switch(NamedTuple):
-    kind: Kind
+    rule: Rule
     varies: Varies
     is_nested: bool
     """Whether its argument can jump when another switch moves."""
 
     @property
     def size(self) -> int:
-        return math.prod(self.kind.shape)
+        return math.prod(self.rule.shape)
 
 
 class Traits(NamedTuple):
@@ -56,6 +56,10 @@ class Traits(NamedTuple):
     of_state: np.ndarray
     is_kink: np.ndarray
 
+    @property
+    def jumps_with_state(self) -> np.ndarray:
+        return self.of_state & ~self.is_kink
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Switches:
@@ -64,7 +68,7 @@ class Switches:
     """A `cond` or a `scan` has those of its bodies."""
     dependence: dict[int, Dependence]
     hidden: bool
-    """Whether one lies in a `while_loop`, where it cannot be held."""
+    """Whether one lies in a `while_loop`, where it cannot be locked."""
 
     def __post_init__(self) -> None:
         object.__setattr__(
@@ -76,8 +80,8 @@ class Switches:
         parts = [np.zeros((3, 0), bool)]
         for node, one in self.found.items():
             if isinstance(one, Switch):
-                predicted = one.varies == Varies.AFFINELY and one.kind.is_affine
-                own = predicted, one.varies == Varies.WITH_STATE, one.kind.is_continuous
+                predicted = one.varies == Varies.AFFINELY and one.rule.is_affine
+                own = predicted, one.varies == Varies.WITH_STATE, one.rule.is_continuous
                 parts.append(np.repeat(np.array(own)[:, None], one.size, axis=1))
             else:
                 rounds = node.eqn.params.get("length", 1)
@@ -100,6 +104,7 @@ _LINEAR = """
     add add_any sub neg convert_element_type broadcast_in_dim reshape slice squeeze concatenate
     stack unstack split transpose reduce_sum cumsum rev pad stop_gradient copy pvary
 """
+_DIVIDING = "rem", "remainder", "floor_divide", "divmod"
 _CHOOSING = "select_n", "dynamic_slice", "dynamic_update_slice", "gather"
 
 
@@ -107,7 +112,7 @@ def _is_affine(node: Node, given: Sequence[Dependence]) -> bool:
     moving = [x.varies >= Varies.AFFINELY for x in given]
     if node.name in ("mul", "dot_general"):
         return not all(moving)
-    if node.name in ("div", "rem", "remainder", "floor_divide", "divmod"):
+    if node.name in ("div", *_DIVIDING):
         return not moving[1]
     dtypes = [array_type(var).dtype for var in (*node.eqn.invars, *node.eqn.outvars)]
     real = [jax.dtypes.issubdtype(dtype, jnp.floating) for dtype in dtypes]
@@ -151,42 +156,34 @@ class _Search:
             return [whole] * len(node.outputs)
         whole = whole._replace(on_layer=whole.on_layer or node.name == "dot_general")
         curved = whole._replace(varies=max(whole.varies, Varies.WITH_TIME))
-        kind = kind_of(node)
-        if kind is None or not self._matters(node, kind, given, whole):
-            return [whole if kind is None and _is_affine(node, given) else curved] * len(
-                node.outputs
-            )
-        divides = len(node.inputs) == 2 and node.name in (
-            "rem",
-            "remainder",
-            "floor_divide",
-            "divmod",
-        )
-        argument = curved if divides and not _is_affine(node, given) else whole
-        self.found[node] = Switch(kind, argument.varies, whole.on_switch or self.nested)
+        rule = rule_of(node)
+        if rule is None or not self._matters(node, rule, given, whole):
+            result = whole if rule is None and _is_affine(node, given) else curved
+            return [result] * len(node.outputs)
+        argument = curved if node.name in _DIVIDING and not _is_affine(node, given) else whole
+        self.found[node] = Switch(rule, argument.varies, whole.on_switch or self.nested)
         step = Dependence(Varies.BY_PIECE, True)
-        follows = (curved if node.name in ("atan2", "sort", "top_k") else argument)._replace(
-            on_switch=True
-        )
-        if kind.is_continuous or node.name in ("rem", "remainder", "atan2"):
+        follows = curved if node.name in ("atan2", "sort", "top_k") else argument
+        follows = follows._replace(on_switch=True)
+        if rule.is_continuous or node.name in ("rem", "remainder", "atan2"):
             return [follows]
         if node.name == "divmod":
             return [step, follows]
         return [*[follows] * (len(node.outputs) - 1), step]
 
-    def _matters(self, node: Node, kind: Kind, given: list[Dependence], whole: Dependence) -> bool:
+    def _matters(self, node: Node, rule: Rule, given: list[Dependence], whole: Dependence) -> bool:
         real = [jax.dtypes.issubdtype(array_type(v).dtype, jnp.floating) for v in node.eqn.invars]
         if not any(r and x.varies >= Varies.AFFINELY for r, x in zip(real, given, strict=True)):
             return False
-        if node.inside.startswith("_interp") and not _places_in_table(node, kind, given):
+        if node.inside.startswith("_interp") and not _places_in_table(node, rule, given):
             return False
         if self.kinks or (whole.varies < Varies.WITH_STATE and not whole.on_layer):
             return True
         # `interp` with more than three arguments may jump at the ends of its table.
         may_jump = node.inside.startswith("_interp") and node.inside != "_interp/3"
-        if kind.is_continuous or (node.inside and (not may_jump or isinstance(kind, TableSearch))):
+        if rule.is_continuous or (node.inside and (not may_jump or isinstance(rule, TableSearch))):
             return False
-        return not (isinstance(kind, Comparison | Sign) and self.continuity.across(node))
+        return not (isinstance(rule, Comparison | Sign) and self.continuity.across(node))
 
     def _of_bodies(self, node: Node, given: list[Dependence]) -> list[Dependence]:
         if node.name == "cond":
@@ -200,18 +197,10 @@ class _Search:
             bodies, results = self._of_scan(node, given)
         else:
             whole = _joined(given)
-            whole = (
-                whole._replace(varies=Varies.WITH_STATE)
-                if whole.varies >= Varies.AFFINELY
-                else whole
-            )
-            (body,) = node.bodies
-            inner = search(
-                body,
-                given[len(given) - len(body.inputs) :][: -len(node.outputs)]
-                + [whole] * len(node.outputs),
-                False,
-            )
+            if whole.varies >= Varies.AFFINELY:
+                whole = whole._replace(varies=Varies.WITH_STATE)
+            (body,), carried = node.bodies, len(node.outputs)
+            inner = search(body, given[-len(body.inputs) : -carried] + [whole] * carried, False)
             self.hidden |= inner.hidden or inner.size > 0
             return [whole] * len(node.outputs)
         self.hidden |= any(body.hidden for body in bodies)
@@ -239,20 +228,20 @@ class _Search:
             for node, one in self.found.items()
             if isinstance(one, Switch)
             and one.varies == Varies.WITH_TIME
-            and not one.kind.is_continuous
+            and not one.rule.is_continuous
             for number in node.sources
         ]
         for node in self.graph.needed_for(curved):
-            if node not in self.found and (kind := turn_of(node)):
+            if node not in self.found and (rule := turn_of(node)):
                 first = _joined([self.dependence[x] for x in numbers(node.inputs[:1])])
                 if first.varies == Varies.AFFINELY:
-                    self.found[node] = Switch(kind, first.varies, first.on_switch or self.nested)
+                    self.found[node] = Switch(rule, first.varies, first.on_switch or self.nested)
 
 
-def _places_in_table(node: Node, kind: Kind, given: list[Dependence]) -> bool:
+def _places_in_table(node: Node, rule: Rule, given: list[Dependence]) -> bool:
     """Inside `interp`, all but these guard against rounding."""
-    if not isinstance(kind, Comparison):
-        return not kind.is_continuous and not isinstance(kind, Sign)
+    if not isinstance(rule, Comparison):
+        return not rule.is_continuous and not isinstance(rule, Sign)
     return len(node.sources) == 2 and not any(
         x.on_switch and x.varies == Varies.BY_PIECE for x in given
     )

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from .graph import Node, array_type, numbers
-from .held import LOOKUPS
-from .kinds import TableSearch
+from .locked import LOOKUPS
+from .rules import TableSearch
 from .search import Switch, Switches, Varies
 
 _LEAST_LENGTH, _MOST_READ = 128, 64
@@ -40,7 +40,7 @@ def read_shape(node: Node) -> tuple[int, ...]:
 
 def _is_lookup(switches: Switches, node: Node) -> bool:
     switch = switches.found.get(node)
-    searches = isinstance(switch, Switch) and isinstance(switch.kind, TableSearch)
+    searches = isinstance(switch, Switch) and isinstance(switch.rule, TableSearch)
     if not (searches or node.name in LOOKUPS) or not isinstance(node.inputs[0], int):
         return False
     table, indices = array_type(node.eqn.invars[0]), () if searches else node.inputs[1:]

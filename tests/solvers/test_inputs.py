@@ -131,11 +131,9 @@ def test_without_throw_a_gradient_exports_for_cuda_with_no_callback(gradient):
 
 
 def test_a_failed_interval_is_nan_with_its_gradient():
-    def final(k, throw=False):
+    def final(k):
         y0 = jnp.ones(2, complex)
-        segment = interval_segment(
-            lambda t, y, k: 1j * k * y, y0, 0, 1, k, max_steps=2, throw=throw
-        )
+        segment = interval_segment(lambda t, y, k: 1j * k * y, y0, 0, 1, k, max_steps=2)
         return sweep(segment, y0)[0].real.sum()
 
     assert np.isnan(jax.value_and_grad(final)(50.0)).all()

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from adjoint._engine.combinators import Chain
 from adjoint._tracing.settings import JaxSettings
 from adjoint.solvers import Options
-from adjoint.solvers._arguments import build_problem
+from adjoint.solvers._arguments import Request, build_problem
 from adjoint.solvers._flow.segment import Flow
 from adjoint.solvers._interval import interval_segment
-from adjoint.solvers._problem.layout import Layout
+from adjoint.solvers._problem.system import Functions
 from tests.engine.contract import Case
 from tests.engine.segments import Reversible
 
@@ -36,17 +36,9 @@ def flow():
 
     def build(p):
         rate, ts = p
-        problem, _ = build_problem(
-            lambda t, y, rate: -rate * t * y,
-            Layout.of(y0),
-            ts,
-            rate,
-            max_steps=1000,
-            throw=True,
-            options=Options(),
-            caller=JaxSettings.current(),
-            **TIGHT,
-        )
+        functions = Functions(lambda t, y, rate: -rate * t * y, rate)
+        request = Request(functions, ts, Options(), max_steps=1000, throw=True, **TIGHT)
+        problem, *_ = build_problem(request, y0, JaxSettings.current())
         return _SavedStates(problem)
 
     def reference(p, y):

@@ -20,7 +20,7 @@ def random_leaves(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_bundle_gives_back_each_leaf_and_its_size(seed):
     leaves = random_leaves(seed)
-    packing = Packing(leaves)
+    packing = Packing(leaves, 16)
 
     @jax.jit
     def round_trip(leaves):

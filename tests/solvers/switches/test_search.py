@@ -8,8 +8,8 @@ from jax import nn
 from numpy.testing import assert_allclose
 
 from adjoint._tracing.closures import hoist
-from adjoint.solvers._switches.field import Branch, Field
-from adjoint.solvers._switches.held import Holding
+from adjoint.solvers._switches.field import Field
+from adjoint.solvers._switches.locked import Locking
 
 where, KNOTS = jnp.where, np.linspace(0, 3, 200)
 T, Y = jnp.array(0.737), jnp.array([0.41, -1.27])
@@ -92,8 +92,8 @@ def test_a_held_field_is_the_field_within_its_margins_and_smooth_beyond(name):
     @jax.vmap
     def compare(t, y, step):
         cells, later = field.place(t, y), (t + step, y + step * jnp.array([1, -2]))
-        margins = [field.read(*at, Holding(cells)).margins for at in ((t, y), later)]
-        held = field(t, y, Branch(cells)), field(*later, Branch(cells))
+        margins = [field.read(*at, Locking(cells)).margins for at in ((t, y), later)]
+        held = field(t, y, cells), field(*later, cells)
         return jnp.min(margins[0]), jnp.min(margins[1]), *held, field(t, y), fn(*later) + 0 * y
 
     rng = np.random.default_rng(0)

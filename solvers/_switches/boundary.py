@@ -16,9 +16,10 @@ import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.loops import loop, read, select
+from adjoint._trees import PyTree
 
-from .field import Branch, Field, Offsets
-from .held import Holding
+from .field import Field
+from .locked import Locking
 
 Total = TypeVar("Total")
 
@@ -40,13 +41,7 @@ class Flip(NamedTuple):
     """Times a rounding error to either side."""
 
 
-def over_flips(
-    field: Field,
-    y: jax.Array,
-    whole: Flip,
-    add: Callable[[Total, Flip, jax.Array], Total],
-    total: Total,
-) -> Total:
+def over_flips(field: Field, y: jax.Array, whole: Flip, add: Callable, total: Total) -> Total:
     """Fold `add(total, flip, active)` over the flips from `whole.before` to `whole.after`. A
     switch whose argument jumps with another's flip is a part of that flip."""
 
@@ -55,8 +50,8 @@ def over_flips(
         entry = jnp.argmax(cells != whole.after).astype(jnp.int32)
         moved = jnp.where(jnp.arange(len(cells)) == entry, whole.after, cells)
         if field.switches.are_nested:
-            seen = field.read(whole.t_after, y, Holding(cells)).arguments
-            moved = field.read(whole.t_after, y, Holding(moved, seen, whole.after), "nested").cells
+            seen = field.read(whole.t_after, y, Locking(cells)).arguments
+            moved = field.read(whole.t_after, y, Locking(moved, seen, whole.after), "nested").cells
         return moved, add(total, whole._replace(before=cells, after=moved, entry=entry), active)
 
     return loop(lambda carry: jnp.any(carry[0] != whole.after), flip_next, (whole.before, total))[1]
@@ -64,12 +59,7 @@ def over_flips(
 
 @functools.singledispatch
 def boundary_term(
-    field: object,
-    t: jax.Array,
-    y: jax.Array,
-    flip: Flip,
-    order: int,
-    offsets: Offsets | None = None,
+    field: object, t: jax.Array, y: jax.Array, flip: Flip, order: int, offsets: PyTree = None
 ) -> jax.Array:
     """Zero, with the first `order` derivatives of the change that the flip makes in the state."""
     assert isinstance(field, Field)
@@ -81,17 +71,17 @@ def boundary_term(
             "If the solution meets none, pass Options(switches=False)."
         )
     side = read(flip.after > flip.before, flip.entry).astype(jnp.int32)
-    first, before, after = Branch(flip.first), Branch(flip.before), Branch(flip.after)
+    first, before, after = flip.first, flip.before, flip.after
 
     def own(margins: jax.Array) -> jax.Array:
         return read(read(margins, side), flip.entry)
 
     def margin(t: jax.Array, y: jax.Array) -> jax.Array:
-        return own(field.margins(t, y, Branch(flip.first, offsets)))
+        return own(field.margins(t, y, flip.first, offsets))
 
     fixed, at, start = jax.lax.stop_gradient((field, t, y))
     _, speed = jax.jvp(
-        lambda t, y: own(fixed.read(t, y, Holding(flip.first)).margins),
+        lambda t, y: own(fixed.read(t, y, Locking(flip.first)).margins),
         (at, start),
         (jnp.ones_like(t), fixed(flip.t_before, start, first)),
     )
@@ -104,10 +94,10 @@ def boundary_term(
         jump = fixed(flip.t_before, start, before) - fixed(flip.t_after, start, after)
         return jump * delay.astype(y.dtype)
 
-    def flow(branch: Branch, t: jax.Array, y: jax.Array, h: jax.Array) -> jax.Array:
+    def flow(cells: jax.Array, t: jax.Array, y: jax.Array, h: jax.Array) -> jax.Array:
         """The change over a step of the midpoint rule, which is right to second order."""
         half = (h / 2).astype(y.dtype)
-        return 2 * half * field(t + h / 2, y + half * field(t, y, branch), branch)
+        return 2 * half * field(t + h / 2, y + half * field(t, y, cells), cells)
 
     shifted = y + flow(first, flip.t_before, y, delay)
     delay += select(slowness == 0, 0, (level - margin(t + delay, shifted)) * slowness)

@@ -1,7 +1,8 @@
-"""The nonlinear functions of a smooth field, each with a measure of how far round it has bent.
+"""The nonlinear functions of a smooth field, and how far each one's argument moves in a step.
 
-A pulse or a steep sigmoid whose amplitude is zero leaves no mark on the state, and can hide from an
-error estimate between two stages. It cannot hide the distance that its argument moves in that step.
+A pulse or a steep sigmoid whose amplitude is zero does not affect the state, so the forward steps
+can pass over it, and an error estimate sees nothing between two stages. Its argument still moves a
+long way in such a step, which shows that the step is too long for the gradient.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 from .graph import Graph, Node, array_type, function_of_jax
 
-Measure = Callable[[jax.Array], jax.Array]
+Scale = Callable[[jax.Array], jax.Array]
 
 _POLYNOMIAL = """
     add add_any broadcast_in_dim complex concatenate conj conv_general_dilated copy cumsum
@@ -24,15 +25,15 @@ _HIGHEST_POWER = 4
 _FLAT = 8
 
 
-def _sigmoid(steepness: float) -> Measure:
+def _sigmoid(steepness: float) -> Scale:
     """It is flat beyond `_FLAT`. Only the argument's relative change counts there, which shows one
     that dips in and out again within a step, as that of a smoothed window does."""
 
-    def measure(x: jax.Array) -> jax.Array:
+    def scale(x: jax.Array) -> jax.Array:
         beyond = _singular_at_zero(jnp.maximum(jnp.abs(x) * (steepness / _FLAT), 1))
         return jnp.clip(steepness * x, -_FLAT, _FLAT) + jnp.sign(x) * beyond
 
-    return measure
+    return scale
 
 
 def _entire(x: jax.Array) -> jax.Array:
@@ -43,8 +44,8 @@ def _singular_at_zero(x: jax.Array) -> jax.Array:
     return 4 * jnp.log(jnp.abs(x))
 
 
-# Scaled so that the same change in any measure costs a Runge-Kutta step about the same error.
-_MEASURES: dict[str, Measure] = {
+# The same change on any of these scales costs a Runge-Kutta step about the same error.
+_SCALES: dict[str, Scale] = {
     **dict.fromkeys(["tanh", "erf", "erfc", "mish"], _sigmoid(1)),
     **dict.fromkeys(["logistic", "silu", "softplus", "log_sigmoid"], _sigmoid(0.5)),
     **dict.fromkeys(["exp", "exp2", "expm1", "sin", "cos", "sinh", "cosh"], _entire),
@@ -53,16 +54,16 @@ _MEASURES: dict[str, Measure] = {
 }
 
 
-class Bend(NamedTuple):
+class Nonlinearity(NamedTuple):
     argument: int
     """The number of a value in the graph."""
-    measure: Measure
+    scale: Scale
 
 
-def find_bends(graph: Graph) -> list[Bend] | None:
+def find_nonlinearities(graph: Graph) -> list[Nonlinearity] | None:
     """In the time and the state, which are the graph's last two inputs. `None` if they pass through
     anything that is not known here, which may have a kink."""
-    varying, bends = set(graph.inputs[-2:]), []
+    varying, found = set(graph.inputs[-2:]), []
     for node in graph.nodes:
         varies = [isinstance(x, int) and x in varying for x in node.inputs]
         if not any(varies):
@@ -72,11 +73,11 @@ def find_bends(graph: Graph) -> list[Bend] | None:
             continue
         name, place = function_of_jax(node.eqn)[0] or node.name, int(node.name == "div")
         argument, is_real = node.inputs[place], array_type(node.eqn.invars[place]).dtype.kind != "c"
-        if name not in _MEASURES or any(varies[place + 1 :]) or not (is_real or name == "exp"):
+        if name not in _SCALES or any(varies[place + 1 :]) or not (is_real or name == "exp"):
             return None
         assert isinstance(argument, int)
-        bends.append(Bend(argument, _MEASURES[name]))
-    return bends
+        found.append(Nonlinearity(argument, _SCALES[name]))
+    return found
 
 
 def _is_polynomial(node: Node, varies: list[bool]) -> bool:

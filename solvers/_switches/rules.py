@@ -1,6 +1,6 @@
 """The operations that switch.
 
-Each cuts the range of an argument into numbered cells, and is smooth within a cell. Holding the
+Each cuts the range of an argument into numbered cells, and is smooth within a cell. Locking that
 number continues the operation smoothly beyond the cell's ends.
 """
 
@@ -17,7 +17,7 @@ Arrays = Sequence[jax.Array]
 Pair = tuple[jax.Array, jax.Array]
 
 
-class Kind(abc.ABC):
+class Rule(abc.ABC):
     is_continuous = False
     is_affine = True
     """Whether its margins are affine in its operands."""
@@ -27,11 +27,11 @@ class Kind(abc.ABC):
         self.shape = array_type(node.eqn.outvars[0]).shape
 
     def argument(self, *operands: jax.Array) -> jax.Array:
-        return operands[0]
+        return operands[0] - operands[1] if len(operands) == 2 else operands[0]
 
-    @abc.abstractmethod
     def cell(self, *operands: jax.Array) -> jax.Array:
         """The cell that the argument lies in."""
+        return self.node.bind(operands)[-1]
 
     @abc.abstractmethod
     def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
@@ -40,12 +40,12 @@ class Kind(abc.ABC):
     def neighbours(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         return cell - 1, cell + 1
 
-    @abc.abstractmethod
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         """The results, as if the argument lay in that cell."""
+        return [*(self.node.bind(operands)[:-1] if self.node.outputs[1:] else []), cell]
 
 
-class _Threshold(Kind):
+class _Threshold(Rule):
     """Cell 0 lies below zero, and cell 1 above."""
 
     def cell(self, *operands: jax.Array) -> jax.Array:
@@ -61,13 +61,10 @@ class Comparison(_Threshold):
     def _holds_below(self) -> bool:
         return self.node.name in ("lt", "le", "signbit")
 
-    def argument(self, *operands: jax.Array) -> jax.Array:
-        return operands[0] - operands[1] if len(operands) == 2 else operands[0]
-
     def cell(self, *operands: jax.Array) -> jax.Array:
         return self.node.bind(operands)[0] != self._holds_below
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         return [(cell > 0) != self._holds_below]
 
 
@@ -76,10 +73,7 @@ class Kink(_Threshold):
 
     is_continuous = True
 
-    def argument(self, *operands: jax.Array) -> jax.Array:
-        return operands[0] - operands[1] if len(operands) == 2 else operands[0]
-
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         a, b = operands[0], operands[-1]
         above, below = {"max": (a, b), "min": (b, a), "abs": (a, -a), "relu": (a, 0 * a)}[
             self.node.name
@@ -89,7 +83,7 @@ class Kink(_Threshold):
         return [jnp.where(on_kink, self.node.bind(operands)[0], jnp.where(cell > 0, above, below))]
 
 
-class Clamp(Kind):
+class Clamp(Rule):
     is_continuous = True
 
     def _parts(self, *operands: jax.Array) -> Arrays:
@@ -107,7 +101,7 @@ class Clamp(Kind):
         low, x, high = self._parts(*operands)
         return _pick(cell, jnp.inf, x - low, x - high), _pick(cell, low - x, high - x, jnp.inf)
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         return [_pick(cell, *self._parts(*operands))]
 
 
@@ -118,20 +112,20 @@ def _pick(cell: jax.Array, *cases: jax.Array | float) -> jax.Array:
 class Angle(_Threshold):
     """`atan2`, which jumps by a turn across the negative axis."""
 
+    def argument(self, *operands: jax.Array) -> jax.Array:
+        return operands[0]
+
     def cell(self, *operands: jax.Array) -> jax.Array:
         return self.node.bind(operands)[0] >= 0
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         (angle,) = self.node.bind(operands)
         turn = jnp.where(cell > 0, 2 * np.pi, -2 * np.pi).astype(angle.dtype)
         return [jnp.where((operands[1] < 0) & ((angle >= 0) != (cell > 0)), angle + turn, angle)]
 
 
-class Sign(Kind):
+class Sign(Rule):
     """Cell 0 has no width. Only an argument that starts there is ever in it."""
-
-    def cell(self, *operands: jax.Array) -> jax.Array:
-        return jnp.sign(operands[0])
 
     def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         (x,) = operands
@@ -140,11 +134,11 @@ class Sign(Kind):
     def neighbours(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         return jnp.full_like(cell, -1), jnp.ones_like(cell)
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         return [jnp.where(jnp.isnan(operands[0]), jnp.nan, cell.astype(operands[0].dtype))]
 
 
-class Rounding(Kind):
+class Rounding(Rule):
     """Roundings, and the quotient in a remainder. A cell is the integer that is rounded to."""
 
     def argument(self, *operands: jax.Array) -> jax.Array:
@@ -172,7 +166,7 @@ class Rounding(Kind):
         fine = self._is_fine(*operands)
         return jnp.where(fine, offset + below, jnp.inf), jnp.where(fine, above - offset, jnp.inf)
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         plain = self.node.bind(operands)
         results = [cell.astype(plain[0].dtype)]
         if len(operands) == 2:
@@ -183,15 +177,12 @@ class Rounding(Kind):
         ]
 
 
-class TableSearch(Kind):
+class TableSearch(Rule):
     """`searchsorted`, in one table or in one for each value."""
 
     def argument(self, *operands: jax.Array) -> jax.Array:
         table, x = operands
         return x - table[..., 0]
-
-    def cell(self, *operands: jax.Array) -> jax.Array:
-        return self.node.bind(operands)[0]
 
     def ends(self, cell: jax.Array, table: jax.Array) -> jax.Array:
         """The entries on either side of each cell, in the last axis."""
@@ -207,11 +198,8 @@ class TableSearch(Kind):
             cell < table.shape[-1], high - x, jnp.inf
         )
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
-        return [cell]
 
-
-class Winner(Kind):
+class Winner(Rule):
     """`argmax` and `argmin`. The margin is the winner's lead."""
 
     is_affine = False
@@ -228,9 +216,6 @@ class Winner(Kind):
     def argument(self, *operands: jax.Array) -> jax.Array:
         return jnp.max(self._scores(operands[0]), -1)
 
-    def cell(self, *operands: jax.Array) -> jax.Array:
-        return self.node.bind(operands)[0]
-
     def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         own = jnp.take_along_axis(self._scores(operands[0]), cell[..., None], -1)[..., 0]
         lead = own - jnp.max(self._rivals(cell, operands[0]), -1)
@@ -240,21 +225,15 @@ class Winner(Kind):
         next_best = jnp.argmax(self._rivals(cell, operands[0]), -1)
         return next_best, next_best
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
-        return [cell]
 
-
-class Ranking(Kind):
-    """Indices from a sort, or from a search that no other kind reads. A change is seen, but has
+class Ranking(Rule):
+    """Indices from a sort, or from a search that no other rule reads. A change is seen, but has
     no derivative."""
 
     is_affine = False
 
     def argument(self, *operands: jax.Array) -> jax.Array:
         return self.cell(*operands)
-
-    def cell(self, *operands: jax.Array) -> jax.Array:
-        return self.node.bind(operands)[-1]
 
     def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         same = jnp.where(self.cell(*operands).astype(cell.dtype) == cell, 1.0, -1.0)
@@ -263,11 +242,8 @@ class Ranking(Kind):
     def neighbours(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         return (self.cell(*operands),) * 2
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
-        return [*self.node.bind(operands)[:-1], cell]
 
-
-class Turn(Kind):
+class Turn(Rule):
     """No switch, but the places where a sine or a square turns round. Between them it crosses any
     level at most once, so a window cannot open and close unseen."""
 
@@ -292,11 +268,11 @@ class Turn(Kind):
             return offset, 1 - offset
         return jnp.where(cell < 0, jnp.inf, x), jnp.where(cell < 0, -x, jnp.inf)
 
-    def held(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         return self.node.bind(operands)
 
 
-_KINDS: dict[str, type[Kind]] = {
+_RULES: dict[str, type[Rule]] = {
     **dict.fromkeys(["lt", "le", "gt", "ge", "signbit"], Comparison),
     **dict.fromkeys(["max", "min", "abs", "relu"], Kink),
     **dict.fromkeys(["clamp", "relu6"], Clamp),
@@ -308,28 +284,28 @@ _KINDS: dict[str, type[Kind]] = {
     "atan2": Angle,
     "searchsorted": TableSearch,
 }
-SWITCHING = frozenset(_KINDS)
+SWITCHING = frozenset(_RULES)
 
 
-def kind_of(node: Node) -> Kind | None:
+def rule_of(node: Node) -> Rule | None:
     """How the node switches, if its real operands vary."""
-    if node.name not in _KINDS:
+    if node.name not in _RULES:
         return None
-    kind, given = _KINDS[node.name], list(map(array_type, node.eqn.invars))
+    rule, given = _RULES[node.name], list(map(array_type, node.eqn.invars))
     result = array_type(node.eqn.outvars[-1])
     if not result.size or not any(jax.dtypes.issubdtype(x.dtype, jnp.floating) for x in given):
         return None
     gives_index = jax.dtypes.issubdtype(result.dtype, jnp.integer)
-    if (kind is Ranking or node.name == "convert_element_type") and not gives_index:
+    if (rule is Ranking or node.name == "convert_element_type") and not gives_index:
         return None
-    if kind is TableSearch:
+    if rule is TableSearch:
         one_each = given[0].shape[:-1] == result.shape and given[0].shape[-1] not in result.shape
         if len(given) != 2 or not (given[0].ndim == 1 or one_each):
-            kind = Ranking
-    return kind(node)
+            rule = Ranking
+    return rule(node)
 
 
-def turn_of(node: Node) -> Kind | None:
+def turn_of(node: Node) -> Rule | None:
     power = node.eqn.params.get("y") if node.name == "integer_pow" else None
     turns = (
         node.name in ("sin", "cos", "square", "cosh", "pow")

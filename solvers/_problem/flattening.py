@@ -27,7 +27,7 @@ def _dtype(leaf: Any) -> PyTree:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Flattening:
     """Where each leaf lies in the vector. A complex leaf is its real parts, then its imaginary
     parts. Integers become floats, and leaves that are not numbers are left out."""
 
@@ -37,7 +37,7 @@ class Layout:
     dtypes: tuple[Any, ...]
 
     @classmethod
-    def of(cls, state: PyTree, batch: bool = False, name: str = "y0") -> "Layout":
+    def of(cls, state: PyTree, batch: bool = False, name: str = "y0") -> "Flattening":
         leaves, structure = jax.tree.flatten(state)
         numbers = [leaf for leaf in leaves if _is_number(leaf)]
         shapes = tuple(tuple(getattr(leaf, "shape", ()))[batch:] for leaf in numbers)

@@ -14,11 +14,11 @@ from adjoint._tracing.barrier import decided_once
 from adjoint._tracing.loops import select
 from adjoint._trees import PyTree
 
-from .._methods import control
-from .._problem.clock import Hold, Window, clock_of
-from .._problem.method import Rate, Trial
-from .._problem.problem import Control, Problem
+from .._problem.clock import Mode, Window
+from .._problem.method import Control, Rate, Trial
+from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
+from . import control
 
 
 class Progress(NamedTuple):
@@ -47,7 +47,7 @@ class Progress(NamedTuple):
 
     def report(self, problem: Problem, s: jax.Array, evaluations: jax.Array) -> Report:
         """Of a pass that ended at `s`."""
-        t, ts = clock_of(problem).whole.time(s), problem.start.ts
+        t, ts = problem.clock.whole.time(s), problem.start.ts
         times = t, ts[0], ts[-1]
         return Report(self.status, self.attempts, *times, self.steps, evaluations, self.stiff)
 
@@ -92,7 +92,7 @@ class Point(NamedTuple):
     peak: jax.Array | None
     """The largest size so far of each tangent, if there are any."""
     progress: Progress
-    hold: Hold | None
+    mode: Mode | None
 
 
 def first_point(
@@ -102,21 +102,11 @@ def first_point(
     y: jax.Array,
     h: jax.Array,
     progress: Progress,
-    hold: Hold | None,
+    mode: Mode | None,
     slope: jax.Array | None = None,
 ) -> Point:
-    tangents = y[problem.settings.primal_size :]
-    peak = jnp.abs(tangents) if tangents.size else None
-    return Point(s, y, h, problem.forward.method.start(rate, s, y, slope), peak, progress, hold)
-
-
-def allowed_error(problem: Problem, size: jax.Array) -> jax.Array:
-    """The tolerance of each entry of a state of this size."""
-    n = problem.settings.primal_size
-    allowed = problem.forward.atol + problem.forward.rtol * size[:n]
-    if n == size.size:
-        return allowed
-    return jnp.append(allowed, control.linear_tolerance(problem.backward, size[n:], 1))
+    memory = problem.forward.method.start(rate, s, y, slope)
+    return Point(s, y, h, memory, problem.norm.peak(y), progress, mode)
 
 
 class Attempt(NamedTuple):
@@ -130,33 +120,16 @@ class Attempt(NamedTuple):
 
 
 @eqx.filter_jit
-def attempt(
-    problem: Problem, window: Window, point: Point, limit: jax.Array, span: jax.Array
-) -> Attempt:
+def attempt(problem: Problem, window: Window, point: Point, limit: jax.Array) -> Attempt:
     """Try a step that goes no further than `limit`."""
-    rules, settings, rate = problem.forward, problem.settings, window.rate(problem.system.field)
+    rules, rate = problem.forward, window.rate(problem.system.field)
     h = control.bounded_step(rules, point.h, point.s)
     # Stretch by a rounding error, sooner than leave a sliver for the next step.
     end = decided_once(select(point.s + h * (1 + 1e-6) >= limit, limit, point.s + h))
-    tolerance = jnp.min(rules.rtol), allowed_error(problem, jnp.abs(point.y))
-    trial = rules.method.step(rate, point.s, end, point.y, point.memory, tolerance)
-
-    size = control.magnitude(point.y, trial.y)
-    # 0 * y is NaN where the state overflowed, which would otherwise make any error tolerable.
-    error = control.ratio(trial.error + 0 * trial.y, allowed_error(problem, size), settings.groups)
-    if point.peak is not None:
-        n = settings.primal_size
-        groups = [(start - n, stop - n) for start, stop in settings.groups if start >= n]
-        peak = jnp.maximum(point.peak, size[n:])
-        desired = control.scale_free_ratio(
-            problem.backward, trial.error[n:], size[n:], peak, groups
-        )
-        error = control.capped_ratio(rules, error, desired, end - point.s, span)
-        tangents = trial.error[n:], point.y[n:], trial.y[n:]
-        least = control.least_size(rules, jnp.ones((), size.dtype))
-        error = jnp.maximum(
-            error, control.faded_ratio(problem.backward, *tangents, peak, least, groups)
-        )
+    allowed = problem.norm.allowed(jnp.abs(point.y))
+    method = rules.method.for_step(end - point.s, jnp.min(rules.rtol), allowed)
+    trial = method.step(rate, point.s, end, point.y, point.memory)
+    error = problem.norm.of_step(point.y, trial, point.peak, end - point.s, problem.clock.span)
     failed = jnp.inf if rules.fixed_step is None else jnp.nan
     return Attempt(end, trial, problem.agreed_error(select(trial.converged, error, failed)))
 
@@ -178,12 +151,9 @@ def settle(
     progress = progress._replace(stiffness=select(accepted, stiffness, progress.stiffness))
     taken = jnp.minimum(tried.end - point.s, wanted)
     h = select(active, control.next_step(rules, wanted, taken, tried.error), point.h)
-    peak = point.peak
-    if peak is not None:
-        peak = jnp.maximum(peak, jnp.abs(trial.y[problem.settings.primal_size :]))
     s, y, memory, peak = select(
         accepted,
-        (tried.end, trial.y, trial.memory, peak),
+        (tried.end, trial.y, trial.memory, problem.norm.peak(trial.y, point.peak)),
         (point.s, point.y, point.memory, point.peak),
     )
-    return Point(s, y, h, memory, peak, progress, point.hold), accepted
+    return Point(s, y, h, memory, peak, progress, point.mode), accepted

@@ -1,7 +1,8 @@
-"""What the ways of walking a smooth piece backward have in common."""
+"""What a backward pass carries from step to step, and how the saves join its costate."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -9,20 +10,19 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import loop, read, select, write_if
 from adjoint._trees import PyTree
 
-from .._forward.stepping import Point, Progress, allowed_error
-from .._forward.tape import Steps
 from .._lax.progress import show_progress
 from .._lax.pullback import accumulate, pull_if
+from .._lax.reductions import greatest, largest, total
+from .._methods.stepping import Progress
 from .._problem.clock import Clock, Window, as_given
 from .._problem.problem import Problem, Save
-from .._switches.field import Branch, Offsets, Slope
+from .._problem.status import Status
 
 
 class AdjointProblem(NamedTuple):
     """All that stays the same throughout a backward pass."""
 
     problem: Problem
-    clock: Clock
     trained: PyTree
     """The system, with a `bool` for each leaf."""
     own: PyTree
@@ -32,20 +32,47 @@ class AdjointProblem(NamedTuple):
     ys_bar: jax.Array
     unit: jax.Array
     """The size of the largest cotangent. Absolute tolerances are multiples of it."""
-    offsets: Offsets | None
-    """If a table is trained. It is then false in `trained`, and these stand for it."""
+    weight: jax.Array
+    """Zero if every cotangent is, and NaN if any is not finite."""
+    offsets: PyTree
+    """The field's `Offsets`, if a table is trained. They stand for it, and `trained` omits it."""
     switches_move: bool
     """Whether any crossing has a boundary term."""
-    cells: jax.Array | None
+    cells: jax.Array | None = None
     """Those of the switches, at each save."""
+
+    @property
+    def clock(self) -> Clock:
+        return self.problem.clock
+
+    @classmethod
+    def of(
+        cls, problem: Problem, trained: PyTree, own: PyTree, ys: jax.Array, bars: list[jax.Array]
+    ) -> "AdjointProblem":
+        """`bars` are all the cotangents, and the first is that of the saves."""
+        sizes = [jnp.abs(x).astype(ys.dtype) for x in bars]
+        # This sum cannot overflow.
+        weight = sum(total(barrier(jnp.minimum(size, 1) + 0 * size)) for size in sizes)
+        weight = problem.agreed(jnp.asarray(weight), jax.lax.psum)
+        unit = select(weight == 0, 1, problem.agreed(largest(map(greatest, sizes))))
+        field, offsets, moves = problem.system.field.primal, None, True
+        if field.switches.size and not problem.norm.has_tangents:
+            moves = field.moves_with(trained.field)
+            if any(trained.field.tables):
+                offsets, untrained = field.blank_offsets(), (False,) * len(field.tables)
+                trained = eqx.tree_at(lambda system: system.field.tables, trained, untrained)
+        return cls(problem.for_pass(), trained, own, ys, bars[0], unit, weight, offsets, moves)
 
 
 class Stretch(NamedTuple):
-    """Part of a smooth piece, to be walked back as far as `floor`."""
+    """Part of a smooth piece, which the costate is to be taken back over as far as `floor`."""
 
     window: Window
     floor: jax.Array
-    steps: Steps | None
+    steps: PyTree
+    """The tape's `StepBuffer`, if there is one."""
+    first_cells: jax.Array | None
+    """Those that the piece begins in."""
 
 
 class AdjointState(NamedTuple):
@@ -62,45 +89,43 @@ class AdjointState(NamedTuple):
     drift: jax.Array
     influence: jax.Array | None
     """The most that an error of one tolerance has been worth to the loss, if a probe asks."""
-    sums: PyTree
-    """The walker's own state, with the parameter integral."""
+    sums: PyTree = None
+    """The stepper's own state, with the parameter integral."""
     observed: PyTree = None
     """The cotangents of an observer, and of the save times if they are trained."""
 
-
-class Walker(Protocol):
-    """The continuous adjoint, the discrete, or the one where it agrees with the other."""
-
-    def begin(self, point: Point, costate: jax.Array) -> PyTree:
-        """Its `AdjointState.sums`."""
-
-    def walk(self, state: AdjointState, stretch: Stretch) -> AdjointState: ...
-
-    def restore(self, state: AdjointState, y: jax.Array, due: jax.Array) -> AdjointState: ...
-
-    def gradients(self, sums: PyTree) -> tuple[PyTree, PyTree]:
-        """The field's cotangent: this sample's own part, and the part that is a batch's total."""
-
-    def evaluations(self, state: AdjointState) -> jax.Array:
-        """Of the field, so far."""
+    def failing(self, failed: jax.Array, cause: Status) -> "AdjointState":
+        return self._replace(progress=self.progress.failing((failed, cause)))
 
 
-def call_field(field: Slope, inputs: PyTree, at: tuple[jax.Array, Branch | None]) -> jax.Array:
+def call_field(field: PyTree, inputs: PyTree, at: tuple[jax.Array, jax.Array | None]) -> jax.Array:
     """With the state and the offsets as `inputs`, which have cotangents."""
-    (y, offsets), (t, branch) = inputs, at
-    return field(t, y, branch and branch._replace(offsets=offsets))
+    (y, offsets), (t, cells) = inputs, at
+    return field(t, y, cells, offsets)
+
+
+def time_cotangent(
+    problem: Problem, t: jax.Array, y: jax.Array, bar: jax.Array, cells: jax.Array | None
+) -> jax.Array:
+    """How fast the loss changes as a state `y`, whose cotangent is `bar`, is carried on in time."""
+    product = jnp.sum(bar * problem.system.field(t, y, cells)).astype(t.dtype)
+    return select(jnp.any(bar != 0), product, 0)
 
 
 def note_influence(adjoint: AdjointProblem, state: AdjointState, y: jax.Array) -> AdjointState:
     if state.influence is None:
         return state
-    worth = jnp.sum(jnp.abs(state.costate) * allowed_error(adjoint.problem, jnp.abs(y)))
+    worth = jnp.sum(jnp.abs(state.costate) * adjoint.problem.norm.allowed(jnp.abs(y)))
     return state._replace(influence=jnp.maximum(state.influence, worth))
 
 
 def latest_save(adjoint: AdjointProblem, unseen: jax.Array) -> jax.Array:
     """The time of the latest save that is unseen."""
     return select(unseen > 0, read(adjoint.clock.saves, jnp.maximum(unseen - 1, 0)), -jnp.inf)
+
+
+def _observe(observe: PyTree, point: PyTree, save: Save) -> jax.Array:
+    return observe(*point, save)
 
 
 def save_cotangent(
@@ -116,27 +141,18 @@ def save_cotangent(
     if problem.system.observe is None:
         return select(due, bar, 0), None
     t, cells = read((problem.start.ts, adjoint.cells), index)
-    save = Save(index, None if cells is None else Branch(cells), jnp.bool_(reached))
+    save = Save(index, cells, jnp.bool_(reached))
     if not reached:
         # Infinity's stand-in serves only for results that are finite at infinity itself.
         seen = problem.system.observe(as_given(t), y, save)
         bar = select(jnp.isinf(as_given(t)) & ~jnp.isfinite(seen) & (bar != 0), jnp.nan, bar)
-    part, (t_bar, y_bar) = pull_if(
-        due,
-        problem.settings.batch,
-        lambda observe, point, save: observe(*point, save),
-        problem.system.observe,
-        adjoint.trained.observe,
-        (t, y),
-        save,
-        bar,
-    )
+    given = problem.system.observe, adjoint.trained.observe, (t, y), save, bar
+    part, (t_bar, y_bar) = pull_if(due, problem.settings.batch, _observe, *given)
     times_bar = observed[1]
     if times_bar is not None:
         if reached:
             clock, s = adjoint.clock, read(adjoint.clock.saves, index)
-            slope = problem.system.field(clock.window(clock.piece_at(s)).time(s), y, save.branch)
-            t_bar += jnp.sum(y_bar * slope).astype(t.dtype)
+            t_bar += time_cotangent(problem, clock.time_after_jumps(s), y, y_bar, cells)
         times_bar = write_if(due, times_bar, index, t_bar)
     return y_bar, (accumulate(observed[0], part), times_bar)
 

@@ -1,4 +1,4 @@
-"""Evaluates a graph with each switch held in a given cell."""
+"""Evaluates a graph with each switch locked in a given cell."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,11 +13,11 @@ from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from .graph import Constant, Node, Operand, array_type
-from .kinds import TableSearch
+from .rules import TableSearch
 from .search import Switch, Switches, Varies, scan_counts
 
 
-class Holding(NamedTuple):
+class Locking(NamedTuple):
     """Arrays with an entry for each entry of each switch."""
 
     cells: jax.Array
@@ -44,7 +44,7 @@ Lookup = Callable[[Node, Callable[[jax.Array], jax.Array], jax.Array], jax.Array
 class Evaluation(NamedTuple):
     real: DTypeLike
     moves: Callable[[Switch], bool] = lambda _: False
-    """Which switches `Holding.seen` applies to."""
+    """Which switches `Locking.seen` applies to."""
     ignores_stops: bool = False
     """Whether `stop_gradient` is the identity, for the true speed of a margin."""
     lookup: Lookup | None = None
@@ -54,10 +54,10 @@ class Evaluation(NamedTuple):
         self,
         switches: Switches,
         inputs: Sequence[ArrayLike | None],
-        holding: Holding | None,
+        locking: Locking | None,
         nodes: Sequence[Node] | None = None,
     ) -> tuple[list[jax.Array], Reading | None]:
-        """The graph's outputs, or with `nodes` the reading alone. With no `holding` it is as it
+        """The graph's outputs, or with `nodes` the reading alone. With no `locking` it is as it
         was traced."""
         graph = switches.graph
         values = dict(zip(graph.inputs, inputs, strict=True))
@@ -68,11 +68,11 @@ class Evaluation(NamedTuple):
 
         for node in graph.nodes if nodes is None else nodes:
             operands, found = list(map(value, node.inputs)), switches.found.get(node)
-            if found is None or holding is None:
+            if found is None or locking is None:
                 results = self._plain(node, operands)
             else:
                 size = found.size if isinstance(found, Switch) else _size(node, found)
-                own, start = _part(holding, start, size), start + size
+                own, start = _part(locking, start, size), start + size
                 typed = [
                     jnp.asarray(x, array_type(v).dtype) if not isinstance(x, jax.Array) else x
                     for x, v in zip(operands, node.eqn.invars, strict=True)
@@ -97,33 +97,33 @@ class Evaluation(NamedTuple):
         return [self.lookup(node, lambda table: node.bind([table, *operands[1:]])[0], operands[0])]
 
     def _switch(
-        self, node: Node, switch: Switch, operands: list[jax.Array], own: Holding, reads: bool
+        self, node: Node, switch: Switch, operands: list[jax.Array], own: Locking, reads: bool
     ) -> tuple[list[jax.Array], Reading | None]:
-        kind = switch.kind
-        cell, seen, instead = jax.tree.map(lambda x: x.reshape(kind.shape), own)
+        rule = switch.rule
+        cell, seen, instead = jax.tree.map(lambda x: x.reshape(rule.shape), own)
 
         def shaped(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-            return jnp.broadcast_to(x, kind.shape).astype(dtype)
+            return jnp.broadcast_to(x, rule.shape).astype(dtype)
 
-        argument = shaped(kind.argument(*operands), self.real)
+        argument = shaped(rule.argument(*operands), self.real)
         if seen is not None and self.moves(switch):
-            anew = shaped(kind.cell(*operands), cell.dtype) if instead is None else instead
+            anew = shaped(rule.cell(*operands), cell.dtype) if instead is None else instead
             cell = jnp.where(argument != seen, anew, cell)
-        pairs = zip(kind.held(cell, *operands), node.eqn.outvars, strict=True)
+        pairs = zip(rule.locked(cell, *operands), node.eqn.outvars, strict=True)
         results = [_as_traced(x, array_type(var)) for x, var in pairs]
         if not reads and self.lookup is not None:
             return results, None
         ends = []
-        if self.lookup is not None and isinstance(kind, TableSearch):
-            ends = [self.lookup(node, functools.partial(kind.ends, cell), operands[0])]
-        margins = jnp.stack([shaped(x, self.real) for x in kind.margins(cell, *operands, *ends)])
-        beyond = jnp.stack([shaped(x, cell.dtype) for x in kind.neighbours(cell, *operands)])
+        if self.lookup is not None and isinstance(rule, TableSearch):
+            ends = [self.lookup(node, functools.partial(rule.ends, cell), operands[0])]
+        margins = jnp.stack([shaped(x, self.real) for x in rule.margins(cell, *operands, *ends)])
+        beyond = jnp.stack([shaped(x, cell.dtype) for x in rule.neighbours(cell, *operands)])
         return results, Reading(
             cell.ravel(), argument.ravel(), margins.reshape(2, -1), beyond.reshape(2, -1)
         )
 
     def _cond(
-        self, node: Node, bodies: Sequence[Switches], operands: list[jax.Array], own: Holding
+        self, node: Node, bodies: Sequence[Switches], operands: list[jax.Array], own: Locking
     ) -> tuple[list[jax.Array], Reading]:
         starts = np.cumsum([0, *(body.size for body in bodies)]).tolist()
         parts = [_part(own, start, body.size) for start, body in zip(starts, bodies, strict=False)]
@@ -146,7 +146,7 @@ class Evaluation(NamedTuple):
         return jax.lax.switch(operands[0], branches, *operands[1:])
 
     def _scan(
-        self, node: Node, bodies: Sequence[Switches], operands: list[jax.Array], own: Holding
+        self, node: Node, bodies: Sequence[Switches], operands: list[jax.Array], own: Locking
     ) -> tuple[list[jax.Array], Reading]:
         (shared, carried), params = scan_counts(node), node.eqn.params
 
@@ -181,8 +181,8 @@ def _size(node: Node, bodies: Sequence[Switches]) -> int:
     return node.eqn.params.get("length", 1) * sum(body.size for body in bodies)
 
 
-def _part(holding: Holding, start: int, size: int) -> Holding:
-    return jax.tree.map(lambda x: x[start : start + size], holding)
+def _part(locking: Locking, start: int, size: int) -> Locking:
+    return jax.tree.map(lambda x: x[start : start + size], locking)
 
 
 def _joined(readings: Sequence[PyTree]) -> Reading:

@@ -2,8 +2,11 @@
 
 A second cotangent goes back through the same stages. Each step seeds it with the derivative of
 the method's own error estimate, so it gathers the costate's error as that grows or fades, and
-gives each step's error in the integral. A stretch that ends with too much of either is walked
-again by the continuous adjoint, which then does the rest of the solve.
+gives each step's error in the integral. If a stretch ends with too much of either, the continuous
+adjoint does it again, and then does the rest of the solve.
+
+Whole stretches are judged, because a derivative's local error is typically 5 to 15 times the
+state's, so that most single steps would fail, while its global error is about the same.
 """
 
 from typing import NamedTuple
@@ -15,15 +18,16 @@ from adjoint._tracing.barrier import barrier, decided_once
 from adjoint._tracing.loops import batched_together, loop, select
 from adjoint._trees import PyTree, add_cotangents
 
-from .._forward.stepping import Point
 from .._forward.tape import Step
 from .._lax.pullback import greatest_of_samples
-from .._lax.reductions import SMALL_LEAF, every, greatest, rms
-from .._methods import control
+from .._lax.reductions import every, greatest, largest, rms
 from .._methods.explicit import Explicit
-from .continuous import Continuous
+from .._methods.stepping import Point
+from .._problem.norm import SMALL_LEAF, magnitude, scaled
+from .continuous import Augmented
 from .discrete import Cotangents, Discrete
-from .walk import AdjointProblem, AdjointState, Stretch
+from .state import AdjointState, Stretch
+from .stepper import Stepper
 
 # Errors are those of the embedded method, in tolerances. Where steps resolve the costate, the true
 # ones are under a third as large.
@@ -36,14 +40,12 @@ _UNRESOLVED = 2e-3
 """Steps far too long give a relative estimate near 0.1 at any tolerance, or less by luck. So the
 estimate must also be below this, times the number of steps that would all need that luck."""
 
-_BEND = 16
-"""A bend's measure may change in a step by this times the fifth root of `rtol`."""
+_ARGUMENT_CHANGE = 16
+"""A nonlinear function's argument may move in a step by this times the fifth root of `rtol`. The
+estimate can see under a hundredth of a sharp feature that no forward step was shortened for."""
 
 _DIP = 4
 """An entry of the costate may be passing through zero, and counts as up to this much larger."""
-
-_MANY_SAVES = 64
-"""On a GPU a checked step launches twice as much as a continuous one, and must replace several."""
 
 
 class _Estimate(NamedTuple):
@@ -67,7 +69,7 @@ class _Sums(NamedTuple):
     estimate: _Estimate
 
 
-class _Watch(NamedTuple):
+class _Running(NamedTuple):
     """The costate's error and size within a stretch."""
 
     error: jax.Array
@@ -82,43 +84,24 @@ class _Watch(NamedTuple):
 
 class _Carry(NamedTuple):
     state: AdjointState
-    watch: _Watch
+    running: _Running
     estimate: _Estimate
 
 
-def is_worth_checking(adjoint: AdjointProblem) -> bool:
-    """Whether the forward steps may serve, and their error can be estimated."""
-    problem, settings = adjoint.problem, adjoint.problem.settings
-    method, field = problem.forward.method, problem.system.field.primal
-    return (
-        settings.may_share_steps
-        and settings.anchors > 0
-        and adjoint.ys.shape[-1] == settings.primal_size
-        and not (settings.rebuilds or settings.split_over)
-        # Two estimates combine in a way that is not linear.
-        and isinstance(method, Explicit)
-        and len(method.tableau.estimates) == 1
-        and field.is_smooth
-        # A stage's cotangent is scaled by the step, and with its error would underflow unseen.
-        and not field.uses_float16
-        and (jax.default_backend() == "cpu" or len(adjoint.clock.saves) >= _MANY_SAVES)
-    )
+class StepReuse(Stepper):
+    """Goes back over the forward steps, until they prove too long."""
 
-
-class Checked:
-    """Walks back over the forward steps, until they are found wanting."""
-
-    def __init__(self, adjoint: AdjointProblem) -> None:
-        self.settings = adjoint.problem.settings
-        self.continuous, self.discrete = Continuous(adjoint), Discrete(adjoint)
-        self.rtol = adjoint.problem.backward.rtol.astype(adjoint.unit.dtype)
+    def __init__(self, *parts: PyTree) -> None:
+        super().__init__(*parts)
+        self.continuous, self.discrete = Augmented(*parts), Discrete(*parts)
+        self.rtol = self.rules.rtol.astype(self.adjoint.unit.dtype)
         self.groups = [group for packing in self.discrete.packings for group in packing.groups]
 
-    def begin(self, point: Point, costate: jax.Array) -> _Sums:
-        zeros, none = self.discrete.begin(point, costate), jnp.int32(0)
+    def first_sums(self, point: Point, costate: jax.Array) -> _Sums:
+        zeros, none = self.discrete.first_sums(point, costate), jnp.int32(0)
         sizes = self._sizes(zeros)
         estimate = _Estimate(sizes, sizes, jnp.zeros_like(self.rtol), none, none)
-        return _Sums(self.continuous.begin(point, costate), zeros, estimate)
+        return _Sums(self.continuous.first_sums(point, costate), zeros, estimate)
 
     def gradients(self, sums: _Sums) -> tuple[PyTree, PyTree]:
         parts = self.continuous.gradients(sums.continuous), self.discrete.gradients(sums.discrete)
@@ -129,75 +112,77 @@ class Checked:
         discarded = self.discrete.method.slopes * state.sums.estimate.discarded
         return self.continuous.evaluations(state) + discarded
 
-    def restore(self, state: AdjointState, y: jax.Array, due: jax.Array) -> AdjointState:
-        return state
-
-    def walk(self, state: AdjointState, stretch: Stretch) -> AdjointState:
+    def step_back(self, state: AdjointState, stretch: Stretch) -> AdjointState:
         def unfinished(carry: _Carry) -> jax.Array:
             going = (carry.state.progress.status == 0) & (carry.state.s > stretch.floor)
-            return going & (carry.estimate.discarded == 0) & ~carry.watch.misled
+            return going & (carry.estimate.discarded == 0) & ~carry.running.misled
 
         (own, discrete, estimate), zeros = state.sums, jnp.zeros_like(state.costate)
-        watch = _Watch(zeros, zeros, zeros, own.peak, own.h, jnp.bool_(False))
+        running = _Running(zeros, zeros, zeros, own.peak, own.h, jnp.bool_(False))
         start = _Carry(
-            state._replace(sums=discrete), batched_together((watch, state.costate))[0], estimate
+            state._replace(sums=discrete), batched_together((running, state.costate))[0], estimate
         )
-        tried, watch, estimate = loop(
+        tried, running, estimate = loop(
             unfinished, lambda c, active: self._step(c, stretch, active), start
         )
-        accurate, at_end = self._judge(estimate, watch)
+        accurate, at_end = self._judge(estimate, running)
         # The samples of a batch share one integral, so all go back if one does.
-        doubted = select(accurate, 0, tried.progress.steps - state.progress.steps)
-        discarded = decided_once(greatest_of_samples(doubted, self.settings.batch))
+        wasted = select(accurate, 0, tried.progress.steps - state.progress.steps)
+        discarded = decided_once(greatest_of_samples(wasted, self.problem.settings.batch))
         estimate = estimate._replace(
             earlier=estimate.earlier + at_end, discarded=estimate.discarded + discarded
         )
         state, peak, h = select(
-            discarded > 0, (start.state, own.peak, own.h), (tried, watch.peak, watch.h)
+            discarded > 0, (start.state, own.peak, own.h), (tried, running.peak, running.h)
         )
-        walked = self.continuous.walk(state._replace(sums=own._replace(peak=peak, h=h)), stretch)
-        return walked._replace(sums=_Sums(walked.sums, state.sums, estimate))
+        ended = self.continuous.step_back(
+            state._replace(sums=own._replace(peak=peak, h=h)), stretch
+        )
+        return ended._replace(sums=_Sums(ended.sums, state.sums, estimate))
 
     def _step(self, carry: _Carry, stretch: Stretch, active: jax.Array) -> _Carry:
-        (state, watch, estimate), method = carry, self.discrete.method
-        assert stretch.steps is not None
+        (state, running, estimate), method = carry, self.discrete.method
         assert isinstance(method, Explicit)
         step = barrier(stretch.steps.at(state.behind))
         h, dtype = step.end - step.start, state.costate.dtype
         seed = self.discrete.seed(state, step, active, mixes=True)
         weights = h.astype(dtype) * jnp.asarray(method.tableau.error_weights, dtype)
-        error_slopes = self.discrete.of_slopes(step, state.s, watch.error)
+        error_slopes = self.discrete.of_slopes(step, state.s, running.error)
         error_slopes += weights[:, None] * seed.mixed[None]
         both = [
             Cotangents(seed.y, seed.slopes, state.sums),
-            Cotangents(watch.error, error_slopes, jax.tree.map(jnp.zeros_like, state.sums)),
+            Cotangents(running.error, error_slopes, jax.tree.map(jnp.zeros_like, state.sums)),
         ]
-        bars, errors = self.discrete.pull_stages(stretch, step, active, both, -1)
+        bars, errors = self.discrete.pull_stages(stretch.window, step, active, both, -1)
 
-        size, top = control.magnitude(state.costate, bars.y), greatest(jnp.abs(bars.y))
-        underflows = (top > 0) & (top < self.continuous.least)
-        watched = _Watch(
+        size, top = magnitude(state.costate, bars.y), greatest(jnp.abs(bars.y))
+        underflows = (top > 0) & (top < self.norm.least)
+        updated = _Running(
             errors.y,
-            jnp.maximum(watch.largest_error, jnp.abs(errors.y)),
+            jnp.maximum(running.largest_error, jnp.abs(errors.y)),
             size,
-            jnp.maximum(watch.peak, size),
+            jnp.maximum(running.peak, size),
             h,
-            watch.misled | underflows | ~self._bends_gently(stretch, step, state),
+            running.misled | underflows | ~self._resolves_nonlinearities(stretch, step, state),
         )
         estimate = estimate._replace(
             error=list(map(jnp.add, estimate.error, self._sizes(errors.sums))),
             peak=list(map(jnp.maximum, estimate.peak, self._sizes(bars.sums))),
-            steady=estimate.steady + (active & (watch.h <= 3 * h) & (h <= 3 * watch.h)),
+            steady=estimate.steady + (active & (running.h <= 3 * h) & (h <= 3 * running.h)),
         )
         state = state._replace(y=select(active, step.curve[0], state.y))
         state = self.discrete.moved(state, step, active, seed, bars)
-        return _Carry(state, select(active, watched, watch), estimate)
+        return _Carry(state, select(active, updated, running), estimate)
 
-    def _bends_gently(self, stretch: Stretch, step: Step, state: AdjointState) -> jax.Array:
+    def _resolves_nonlinearities(
+        self, stretch: Stretch, step: Step, state: AdjointState
+    ) -> jax.Array:
         """Whether no nonlinear function of the field turns sharply within the step."""
         times = jax.vmap(stretch.window.time)(jnp.stack([step.start, state.s]))
-        ends = jax.vmap(self.discrete.field.primal.bent)(times, jnp.stack([step.curve[0], state.y]))
-        limit = _BEND * self.rtol**0.2
+        ends = jax.vmap(self.discrete.field.primal.nonlinear_arguments)(
+            times, jnp.stack([step.curve[0], state.y])
+        )
+        limit = _ARGUMENT_CHANGE * self.rtol**0.2
         # A high power, as the error has, but a mean, since a layer's units share one tolerance.
         return every([True, *(rms(jnp.abs(x[1] - x[0]) ** 2) <= limit**2 for x in ends)])
 
@@ -205,28 +190,28 @@ class Checked:
         rows = zip(self.groups, map(jnp.abs, jax.tree.leaves(sums)), strict=True)
         return [x if group.entrywise else group.mean(x) for group, x in rows]
 
-    def _judge(self, estimate: _Estimate, watch: _Watch) -> tuple[jax.Array, jax.Array]:
+    def _judge(self, estimate: _Estimate, running: _Running) -> tuple[jax.Array, jax.Array]:
         """Whether the steps so far are accurate, and the costate's relative error after them."""
-        size, peak = watch.size, watch.peak
+        size, peak = running.size, running.peak
         # An entry that has faded may grow again, and its relative error with it.
         lenient = jnp.minimum(jnp.minimum(peak, greatest(size)), _DIP * size)
-        at_end = self._relative(jnp.abs(watch.error), select(size < 1e-2 * peak, size, lenient))
-        costate = jnp.maximum(at_end, self._relative(watch.largest_error, peak))
+        at_end = self._relative(jnp.abs(running.error), select(size < 1e-2 * peak, size, lenient))
+        costate = jnp.maximum(at_end, self._relative(running.largest_error, peak))
         pairs = zip(estimate.error, estimate.peak, strict=True)
-        each = [greatest(control.scaled(*x)).astype(costate.dtype) for x in pairs if x[0].size]
-        integral = control.largest([jnp.zeros_like(costate), *each])
+        each = [greatest(scaled(*x)).astype(costate.dtype) for x in pairs if x[0].size]
+        integral = largest([jnp.zeros_like(costate), *each])
 
         count = jnp.maximum(estimate.steady - 1, 0).astype(costate.dtype)
         allowed = jnp.minimum(count / 5, 1) * (_ALLOWED + _ALLOWED_EACH_STEP * count) * self.rtol
         within = estimate.earlier + jnp.maximum(costate, integral / _UNSIGNED) < allowed
         resolved = jnp.maximum(costate, integral) < _UNRESOLVED * jnp.minimum(count, 8)
-        return within & resolved & ~watch.misled, at_end
+        return within & resolved & ~running.misled, at_end
 
     def _relative(self, error: jax.Array, size: jax.Array) -> jax.Array:
         """In the worst entry of a small leaf of the state, or in the worst larger leaf."""
-        return control.largest(
-            greatest(control.scaled(error[start:stop], size[start:stop]))
+        return largest(
+            greatest(scaled(error[start:stop], size[start:stop]))
             if stop - start <= SMALL_LEAF
-            else control.scaled(greatest(error[start:stop]), greatest(size[start:stop]))
-            for start, stop in self.settings.groups
+            else scaled(greatest(error[start:stop]), greatest(size[start:stop]))
+            for start, stop in self.problem.settings.leaves
         )

@@ -8,8 +8,8 @@ import scipy.integrate
 from numpy.testing import assert_allclose
 
 from adjoint.solvers import BackwardProbe, Event, Jumps, Options, PerSample, solve
-from adjoint.solvers._switches.bends import find_bends
 from adjoint.solvers._switches.graph import flatten
+from adjoint.solvers._switches.nonlinearities import find_nonlinearities
 
 
 def with_steps(loss, shape=()):
@@ -209,5 +209,5 @@ def test_an_empty_parameter_has_no_error_to_judge():
     ],
 )
 def test_only_a_field_of_known_functions_counts_as_smooth(field, count):
-    bends = find_bends(flatten(jax.make_jaxpr(field)(0.0, jnp.ones(3)).jaxpr))
+    bends = find_nonlinearities(flatten(jax.make_jaxpr(field)(0.0, jnp.ones(3)).jaxpr))
     assert (None if bends is None else len(bends)) == count
