@@ -5,11 +5,11 @@ No spare wire is used. A rotation under `n` controls takes O(n^2) gates, and any
 
 import math
 
-from .standard import Standard, controlled, cx, framed, inverse, on
+from .standard import Standard, as_rotations, controlled, cx, framed, inverse, on
 
 _PHASES = {"z": 1, "s": 0.5, "sdg": -0.5, "t": 0.25, "tdg": -0.25}
-_MOST_CONTROLS = {"x": 2, "y": 1, "z": 1, "h": 1, "rz": 1, "p": 1, "u3": 1}
-_MOST_CONTROLS |= dict.fromkeys(["id", "s", "sdg", "t", "tdg", "rx", "ry"], 0)
+_MOST_CONTROLS = {"x": 2, "y": 1, "z": 1, "h": 1, "rz": 1, "p": 1}
+_MOST_CONTROLS |= dict.fromkeys(["id", "s", "sdg", "t", "tdg", "rx", "ry", "u3"], 0)
 
 
 def in_qelib(gate: Standard) -> list[Standard]:
@@ -31,6 +31,9 @@ def _simpler(gate: Standard) -> list[Standard]:
     name, wire, controls = gate.name, gate.wires[0], gate.controls
     if name == "swap":
         return controlled(framed([cx(*gate.wires[::-1])], [cx(*gate.wires)]), controls)
+    if name == "u3":
+        # The original `cu3` lacks a phase on its control that Qiskit's has, so it is never written.
+        return as_rotations(gate)
     if name == "rz":
         return _split_rotation(gate)
     if name == "p":

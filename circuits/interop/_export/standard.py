@@ -68,7 +68,12 @@ def _under(gate: Standard, controls: Controls) -> list[Standard]:
         return framed([] if value else [on(wire, "x")], [shift])
     if gate.name == "u3" and [value for _, value in gate.controls] != [1]:
         # Readers disagree on the phase of u3, which only `cu` pins down.
-        theta, phi, delta = gate.angles
-        turns = ("p", delta), ("ry", theta), ("p", phi)
-        return [gate._replace(name=name, angles=(angle,)) for name, angle in turns]
+        return as_rotations(gate)
     return [gate]
+
+
+def as_rotations(u3: Standard) -> list[Standard]:
+    """A `u3` as three gates whose phases are the same to every reader."""
+    theta, phi, delta = u3.angles
+    turns = ("p", delta), ("ry", theta), ("p", phi)
+    return [u3._replace(name=name, angles=(angle,)) for name, angle in turns]

@@ -1,6 +1,8 @@
 """Every gate on its way out, run by the other library's own simulator against the reference."""
 
+import functools
 import re
+from importlib import resources
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +68,12 @@ def assert_ops_exported(route, qubits, ops):
 )
 @pytest.mark.parametrize("name", ref.NAMES)
 def test_every_gate_plain_inverted_and_controlled(name, route):
+    assert_exported(route, *in_every_form(name))
+
+
+@functools.cache
+def in_every_form(name):
+    """A circuit of this gate, and its matrix."""
     rng = np.random.default_rng(ref.NAMES.index(name))
     count, ops = ref.FIXED_WIDTH.get(name, [2 if "Unitary" in name else 3])[0], []
     for inverted, values in (False, ()), (True, ()), (False, (1,)), (True, (1, 0)[count > 3 :]):
@@ -73,7 +81,27 @@ def test_every_gate_plain_inverted_and_controlled(name, route):
         op = random_op(rng, name, wires[:count])
         controls = tuple(wires[count : count + len(values)])
         ops.append(op._replace(inverted=inverted, controls=controls, values=values))
-    assert_ops_exported(route, len(wires), ops)
+    qubits = len(wires)
+    return circuit_of(qubits, ops), ref.run(qubits, ops, np.eye(2**qubits, dtype=complex))
+
+
+def test_version_2_means_the_same_with_the_original_qelib():
+    """Qiskit's copy of that file adds a phase to `cu3`, and its parser has gates of its own."""
+    qiskits = (resources.files("qiskit") / "qasm/libs/qelib1.inc").read_text()
+    original = qiskits.replace("u1((lambda+phi)/2) c;", "")
+    assert original != qiskits
+    names = ["Identity", "PauliY", "PauliZ", "Hadamard", "S", "T", "SX", "CNOT"]
+    names += ["RX", "RY", "RZ", "PhaseShift", "U3"]
+    rng, ops = np.random.default_rng(0), []
+    for name in names:
+        op = random_op(rng, name, [1, 2][: ref.FIXED_WIDTH[name][0]])
+        ops += [op, op._replace(inverted=True), op._replace(controls=(0,), values=(1,))]
+    text = qc.to_qasm(circuit_of(3, ops), version=2)
+    written = set(re.findall(r"^(\w+)\S* .*q\[", text.partition("qreg")[2], re.MULTILINE))
+    assert written >= {"cy", "cz", "ch", "crz", "cu1", "ccx", "u3"}
+    found = in_qiskit(qasm2.loads(text.replace('include "qelib1.inc";', original)))
+    expected = ref.run(3, ops, np.eye(8, dtype=complex))
+    assert_close(up_to_phase(found, expected), expected)
 
 
 @pytest.mark.parametrize("route", ROUTES)
