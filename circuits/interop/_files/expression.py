@@ -1,104 +1,85 @@
-"""The grammar of an operator as PennyLane prints it, such as `0.5 * (X(0) @ Z(1)) + -1 * Z(2)`.
+"""Reads an operator as PennyLane prints it, such as `0.5 * (X(0) @ Z(1)) + -1 * Z(2)`.
 
-sum     = product, with + or - or a new line between
-product = factor, with * or @ between
-factor  = an optional sign, then a number, X(0), I(), I([0, 1]) or (sum)
+Python's parser is given `[0, + -1]` for that: each plain term becomes its index in a list, and each
+sum a tuple. A sum left as it is would make a tree as deep as it is long.
 """
 
+import ast
 import re
-from collections.abc import Iterable
 
+from .python_syntax import terms_of_source
 from .terms import REAL, LineError, Term
 
 FACTOR = re.compile(r"\b[IXYZ]\([0-9\[')]")
-MAX_DEPTH = 100
 MAX_LETTERS = 64 << 20
 
-_TOKEN = re.compile(
-    rf"(?P<number>(?i:{REAL})j?+)|(?P<pauli>[XYZ]\([0-9]++\))"
-    r"|(?P<identity>I(?:\((?:[0-9]*+|\[[0-9, ]*+\])\))?+)|(?P<mark>\S)"
+_ADVICE = (
+    'Write a term as "0.5 * (X(0) @ Z(1))", with numbers for wires, and start any other line '
+    "with #."
 )
+_NUMBER = rf"(?i:{REAL})j?+"
+_WORD = r"[XYZ]\([0-9]++\)(?:\s*+@\s*+[XYZ]\([0-9]++\))*+"
+_OPERAND = re.compile(
+    rf"""(?:(?P<weight>{_NUMBER})\s*+\*\s*+)?(?P<word>{_WORD}|\({_WORD}\))|(?P<number>{_NUMBER})
+    |I(?:\((?:[0-9]*+|\[[0-9, ]*+\])\))?+|(?P<unknown>[^-+*@()\s])""",
+    re.VERBOSE,
+)
+# After an operand, a sign or a new line begins the next term.
+_END_OF_TERM = re.compile(r"(?<=[0-9)])(?=\s*+[-+]|[^\S\n]*+\n\s*+[0-9(])")
+_ONLY_LETTERS_AND_WIRES = str.maketrans("@)", "  ", "(")
 
 
-def terms_of_expression(lines: Iterable[tuple[int, str]]) -> list[Term]:
-    parser = _Parser(lines)
-    terms = parser.sum(0)
-    parser.expect("")
-    return terms
+def terms_of_expression(lines: list[tuple[int, str]]) -> list[Term]:
+    operator = _Operator()
+    source = "\n".join(operator.indexed(*line) for line in lines)
+    if source.endswith(tuple("+-*@")) or source.count("(") > source.count(")"):
+        raise LineError(lines[-1][0], "The operator is not complete. Was the file cut short?")
+    source = f"[{_END_OF_TERM.sub(',', source)}]"
+    return terms_of_source(source, [number for number, _ in lines], operator.terms, _ADVICE)
 
 
-class _Parser:
-    def __init__(self, lines: Iterable[tuple[int, str]]) -> None:
-        self._tokens = (
-            (number, token.lastgroup, token[0])
-            for number, line in lines
-            for token in _TOKEN.finditer(line)
-        )
-        self._line, self._kind, self._text = next(self._tokens)
-        self._last_line, self._letters = self._line, 0
+class _Operator:
+    def __init__(self) -> None:
+        self._operands: list[tuple[complex, str]] = []
+        self._letters = 0
 
-    def _take(self) -> str:
-        taken, self._last_line = self._text, self._line
-        self._line, self._kind, self._text = next(self._tokens, (self._line, None, ""))
-        return taken
+    def indexed(self, number: int, line: str) -> str:
+        def index(match: re.Match[str]) -> str:
+            if match["unknown"]:
+                raise LineError(number, f"Did not expect {match[0]!r}. {_ADVICE}")
+            weight = (match["weight"] or match["number"] or "1").lower().replace("d", "e")
+            word = (match["word"] or "").translate(_ONLY_LETTERS_AND_WIRES)
+            self._operands.append((complex(weight), word))
+            return f" {len(self._operands) - 1}"
 
-    def expect(self, text: str) -> None:
-        if self._text != text:
-            raise self._unexpected()
-        self._take()
+        return _OPERAND.sub(index, line)
 
-    def _unexpected(self) -> LineError:
-        if not self._text:
-            return LineError(self._line, "The operator is not complete. Was the file cut short?")
-        return LineError(
-            self._line,
-            f'Did not expect {self._text[:20]!r}. Write a term as "0.5 * (X(0) @ Z(1))", with '
-            "numbers for wires, and start any other line with #.",
-        )
+    def terms(self, node: ast.expr) -> list[Term]:
+        match node:
+            case ast.Constant(int(index)):
+                return [Term(node.lineno, *self._operands[index])]
+            case ast.UnaryOp(ast.UAdd()):
+                return self.terms(node.operand)
+            case ast.UnaryOp(ast.USub()):
+                return self._product([Term(node.lineno, -1, "")], self.terms(node.operand))
+            case ast.BinOp(op=ast.Mult() | ast.MatMult()):
+                return self._product(self.terms(node.left), self.terms(node.right))
+            case ast.Tuple() | ast.List() if node.elts:
+                terms = [term for part in node.elts for term in self.terms(part)]
+                if any(term.word for term in terms):
+                    return terms
+                return [Term(node.lineno, sum(term.coefficient for term in terms), "")]  # (1+0j)
+        raise LineError(node.lineno, f"Did not expect this. {_ADVICE}")
 
-    def sum(self, depth: int) -> list[Term]:
-        terms = self._product(depth)
-        while self._text in ("+", "-") or (
-            self._line > self._last_line and self._text not in ("", ")")
-        ):
-            if self._text == "+":
-                self._take()
-            terms += self._product(depth)
-        return terms
-
-    def _product(self, depth: int) -> list[Term]:
-        terms = self._factor(depth)
-        while self._text in ("*", "@"):
-            self._take()
-            right = self._factor(depth)
-            self._letters += len(right) * _size(terms) + len(terms) * _size(right)
-            if self._letters > MAX_LETTERS:
-                raise LineError(self._line, "Its products are too large. Print qml.simplify(H).")
-            terms = [
-                Term(b.line, a.coefficient * b.coefficient, a.word + b.word)
-                for a in terms
-                for b in right
-            ]
-        return terms
-
-    def _factor(self, depth: int) -> list[Term]:
-        if depth > MAX_DEPTH:
-            raise LineError(self._line, f"It nests over {MAX_DEPTH} deep. Print qml.simplify(H).")
-        line, kind = self._line, self._kind
-        if kind == "number":
-            return [Term(line, complex(self._take().lower().replace("d", "e")), "")]
-        if kind in ("pauli", "identity"):
-            text = self._take()
-            return [Term(line, 1, f"{text[0]}{text[2:-1]} " if kind == "pauli" else "")]
-        if self._text == "-":
-            self._take()
-            return [one._replace(coefficient=-one.coefficient) for one in self._factor(depth + 1)]
-        self.expect("(")
-        terms = self.sum(depth + 1)
-        self.expect(")")
-        if any(term.word for term in terms):
-            return terms
-        return [Term(line, sum(term.coefficient for term in terms), "")]  # such as (0.5+0j)
+    def _product(self, left: list[Term], right: list[Term]) -> list[Term]:
+        self._letters += len(right) * _size(left) + len(left) * _size(right)
+        if self._letters > MAX_LETTERS:
+            raise LineError(right[-1].line, "Its products are too large. Print qml.simplify(H).")
+        return [
+            Term(b.line, a.coefficient * b.coefficient, a.word + b.word)
+            for a in left
+            for b in right
+        ]
 
 
 def _size(terms: list[Term]) -> int:

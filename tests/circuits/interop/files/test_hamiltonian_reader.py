@@ -3,8 +3,6 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from adjoint import circuits as qc
 
@@ -60,6 +58,15 @@ def read(tmp_path_factory):
         'coefficient,word\n-0.25,\n0.5,"X0 Y1"\n-0.015,Z3\n,\n',
         "-0.25\tI\n0.25\tX0 Y1\n-0.015\tZ3\n0.25\tY1 X0",
         "-0.25 []\n(0.25+1j) [X0 Y1]\n-(0.015+0j) [Z3]\n-(-0.25+1j) [X0 Y1]",
+        "-0.25 + 0.5 X0Y1 - 0.015 Z3",
+        "H = -0.25+0.5X_0Y_1-0.015Z_3",
+        "0.5 * X0 * Y1 - 0.25 - 0.015 * Z3",
+        "H = (\n -0.25 * I(0)\n + 0.5 * (X(0) @ Y(1))\n - 0.015 * Z(3)\n)",
+        "word,coefficient\n,-0.25\nX0 Y1,0.5\nZ3,-0.015",
+        "I: -0.25\nX0 Y1: (0.5+0j)\nZ3: -0.015",
+        "{(): -0.25, ((0, 'X'), (1, 'Y')): (0.5+0j), ((3, 'Z'),): np.float64(-0.015)}",
+        '{\n"": -0.25,\n"X0 Y1": 0.5,\n"Z3": -0.015\n}',
+        "SparsePauliOp.from_list([('IIII', -0.25), ('IIYX', 0.5),\n('ZIII', -0.015)])",
     ],
 )
 def test_reads_a_file_as_people_save_it(read, content):
@@ -82,6 +89,13 @@ def test_reads_a_file_as_people_save_it(read, content):
 )
 def test_a_title_may_hold_numbers_that_are_no_energy(read, title):
     assert read(f"{title}\n{CLEAN}") == TERMS
+
+
+def test_a_sum_on_one_line(read):
+    found = read("5.9 - 2.1 X0X1 - 2.1 Y0Y1 + .21 Z0 - 6.1 Z1")
+    assert found == {"": 5.9, "X0 X1": -2.1, "Y0 Y1": -2.1, "Z0": 0.21, "Z1": -6.1}
+    assert read("Z0 Z1 - X0 +\nX1 + 2 Y0") == {"Z0 Z1": 1, "X0": -1, "X1": 1, "Y0": 2}
+    assert read("5.9 - 2.1 X0X1") == {"": 5.9, "X0 X1": -2.1}
 
 
 def test_a_bracketed_word_alone_has_a_coefficient_of_one(read):
@@ -107,7 +121,36 @@ def test_a_bracketed_word_alone_has_a_coefficient_of_one(read):
         ("Nuclear repulsion 1\n1 Z0", 1, "a constant as"),
         ("c = 2\n1 Z0", 1, "a constant as"),
         ("about -3\n1 Z0", 1, "a constant as"),
-        ("word,coefficient\nX0 Y1,-0.5", 2, "before its word"),
+        ("1,Z0\nX0 Y1,-0.5", 2, "before its word"),
+        ("5.9 Z0 - 2.1\nX0X1 + 0.2 Z1", 2, "coefficient is missing"),
+        ("1 Z0\nX0 Y1", 2, "coefficient is missing"),
+        ("1,Z0\n-,X0", 2, "coefficient is missing"),
+        ("X0 Y1 - 0.5", 1, "coefficient is missing"),
+        ("0.5 -0.1 Z0", 1, "Write a term"),
+        ("1.5-102 Z0", 1, "Write a term"),
+        ("5.9 - 2.1 X0X1 + ...", 1, "Write a term"),
+        ("H = -1.05\n1 Z0", 1, "a constant as"),
+        ("ZI,0.5", 1, "libraries order them"),
+        ("ZI,theta\nXX,0.5", 1, "give it a number"),
+        ("pauli,coefficient\n,0.5\n,1", 2, "no Pauli word"),
+        ("Z0,0,5", 1, "comma"),
+        ("Z0,(0.5)", 1, "may mean a minus"),
+        ("Z0,0.5,note", 1, "third column"),
+        ("[('ZI', 0.5)]", 1, "libraries order them"),
+        ("[('Z0', 0.5),\n\n('X0', t)]", 3, "not a finite number"),
+        ("[('Z0', 0.5),\n('X0', 1)", 2, "cut short"),
+        ("[('Z0', 1)] + [('X0', 1)]", 1, "Write the terms"),
+        ("{((0, 1), (1, 0)): 0.5}", 1, "fermionic"),
+        ("{}", 1, "empty"),
+        ("SparsePauliOp(['ZI', 'XX', 'YY', 'ZZ'],\ncoeffs=[1., ..., 2.])", 2, "op.to_list"),
+        ("SparsePauliOp(['iX'], coeffs=[1.])", 1, "leading i is a phase"),
+        ("X(0) +\n2(X(1))", 2, "Did not expect"),
+        ("X(0) ** 2", 1, "Did not expect"),
+        ("X(0)) + (Z(0)", 1, "Did not expect"),
+        ("X(0) * ()", 1, "Did not expect"),
+        ("-" * 20_000 + "X(0)", 1, "nests"),
+        ("X(0)" + " * 2" * 5_000, 1, "nests"),
+        ("[(" * 300, 1, "nests"),
         ("0.5,X0,note", 1, "third column"),
         (",X0", 1, "coefficient is missing"),
         ("```\n1 Z0", 1, "fence"),
@@ -124,7 +167,7 @@ def test_a_bracketed_word_alone_has_a_coefficient_of_one(read):
         ("0.5 * X('a')", 1, "numbers for wires"),
         ("0.5 * X(0) Z(1)", 1, "Did not expect"),
         ("X(0) @ Y(0)", 1, "wire 0 twice"),
-        ("(" * 200 + "X(0)" + ")" * 200, 1, "nests"),
+        ("(" * 300 + "X(0)" + ")" * 300, 1, "nests"),
         ("1e9 []\n(1+0.5j) [X0]", 2, "not Hermitian"),
         ("1e-12 [Z0]\n(1e-12+1e-13j) [X0]", 2, "not Hermitian"),
         ("0.5 + 0j Z0", 1, "Write a term"),
@@ -147,6 +190,7 @@ def test_a_bracketed_word_alone_has_a_coefficient_of_one(read):
         ("\u20130.5 I\n1 Z0".encode("cp1252"), 1, "not UTF-8"),
         (b"\x1f\x8b\x08\x00\x00\x01", 1, "not a text file"),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_an_error_names_its_line_and_cause(read, content, line, cause):
     with pytest.raises(ValueError, match=f"terms.txt, line {line}: .*{cause}"):
@@ -178,6 +222,31 @@ def test_right_to_left_is_qiskits_order(read):
     ((letters, qubits, _),) = quantum_info.SparsePauliOp("XIYZ").to_sparse_list()
     expected = " ".join(map("{}{}".format, letters, qubits))
     assert read("1.0 XIYZ", qubit_order="right-to-left") == {expected: 1}
+
+
+def test_whatever_qiskit_prints_reads_back(read):
+    quantum_info = pytest.importorskip("qiskit.quantum_info")
+    rng = np.random.default_rng(0)
+    for count in 1, 3, 30:
+        labels = ["".join(rng.choice(list("IXYZ"), 4)) for _ in range(count)]
+        H = quantum_info.SparsePauliOp(labels, rng.normal(size=count).round(6)).simplify()
+        expected = {
+            " ".join(map("{}{}".format, letters, qubits)): pytest.approx(value.real, abs=1e-12)
+            for letters, qubits, value in H.to_sparse_list()
+        }
+        for text in str(H), f"Hamiltonian: {H}", str(H.to_sparse_list()):
+            assert read(text) == expected, text
+        pairs = H.to_list()
+        rows = "pauli,coefficient\n" + "".join(f"{word},{value.real}\n" for word, value in pairs)
+        for text in str(pairs), str(dict(pairs)), "\n".join(map(str, pairs)), rows:
+            assert read(text, qubit_order="right-to-left") == expected, text
+    assert read("ZI,0.5", qubit_order="left-to-right") == {"Z0": 0.5}
+    with pytest.raises(ValueError, match="Leave qubit_order out"):
+        read(str(H), qubit_order="left-to-right")
+
+
+def test_a_sum_may_be_longer_than_python_recurses(read):
+    assert read("2 * (" + " + ".join(["0.5 * X(0)"] * 4_000) + ")") == {"X0": 4_000}
 
 
 def test_whatever_pennylane_prints_reads_back(read):
@@ -216,6 +285,12 @@ def test_a_file_past_the_limit_is_refused(read):
         read(b"1 Z0\n" * (7 << 20))
 
 
+@pytest.mark.slow
+def test_too_much_for_pythons_parser_is_refused(read):
+    with pytest.raises(ValueError, match="too long for this form"):
+        read("[(" + "1," * 1_000_000 + ")]")
+
+
 @pytest.mark.parametrize("filler", [" ", "1", "X0 ", "1 + ", "(", "a", "-", ",", "1."])
 def test_a_very_long_bad_line_is_refused(read, filler):
     """A pattern that backtracks would take hours over these."""
@@ -223,52 +298,48 @@ def test_a_very_long_bad_line_is_refused(read, filler):
         read("1 " + filler * 100_000 + "?")
 
 
-words = st.dictionaries(st.integers(0, 40), st.sampled_from("XYZ"), max_size=4).map(
-    lambda letters: " ".join(f"{letters[wire]}{wire}" for wire in sorted(letters))
-)
-terms = st.lists(st.tuples(st.floats(-1e6, 1e6), words), min_size=1, max_size=6)
+def test_any_mix_of_spellings_reads_back(read):
+    rng = random.Random(0)
 
-
-@settings(max_examples=300)
-@given(terms, st.data())
-def test_any_mix_of_spellings_reads_back(read, terms, data):
     def one_of(*options):
-        return data.draw(st.sampled_from(options))
+        return rng.choice(options)
 
-    lines, expected = [one_of("", "QubitOperator:", "Water at rest", "# 1 Z0")], {}
-    for value, word in terms:
-        expected[word] = expected.get(word, 0) + value
-        number = one_of(repr(value), f"{value:.17e}", f"({value!r}+0j)", f"{value:+.17g}")
-        line = number + one_of(" ", "\t", " * ") + one_of(f"[{word}]", word or "I")
-        line = one_of(line, line.lower(), line.replace("-", "\u2212"))
-        lines += [line + one_of("", " +", " + # 2 X1"), *one_of([], [""])]
-    text = one_of("\n", "\r\n").join(lines)
-    assert read(text.encode(one_of("utf-8", "utf-8-sig", "utf-16"))) == expected
+    for _ in range(300):
+        lines, expected = [one_of("", "QubitOperator:", "Water at rest", "# 1 Z0")], {}
+        for _ in range(rng.randint(1, 6)):
+            value = one_of(0.0, -0.0, 5e-324, 1.0, rng.uniform(-1, 1), rng.uniform(-1e6, 1e6))
+            value *= 10.0 ** -one_of(0, 0, 5, 300)
+            wires = sorted(rng.sample(range(41), rng.randrange(5)))
+            word = " ".join(f"{rng.choice('XYZ')}{wire}" for wire in wires)
+            expected[word] = expected.get(word, 0) + value
+            number = one_of(repr(value), f"{value:.17e}", f"({value!r}+0j)", f"{value:+.17g}")
+            line = number + one_of(" ", "\t", " * ") + one_of(f"[{word}]", word or "I")
+            line = one_of(line, line.lower(), line.replace("-", "\u2212"))
+            lines += [line + one_of("", " +", " + # 2 X1"), *one_of([], [""])]
+        text = one_of("\n", "\r\n").join(lines)
+        assert read(text.encode(one_of("utf-8", "utf-8-sig", "utf-16"))) == expected, text
 
 
 @pytest.mark.quick
-@settings(max_examples=1000)
-@given(st.booleans(), st.data())
-def test_damage_never_drops_a_term_silently(read, bracketed, data):
+@pytest.mark.parametrize("form", ["{0} [{1}] +", "{0} {1}", "{1},{0}"])
+def test_damage_never_drops_a_term_silently(read, form):
     """Each term has a wire of its own. After an edit, the others are intact and it is not lost."""
-    lines = [
-        f"{value} [{word}] +" if bracketed else f"{value} {word}"
-        for value, word in [(-0.25, "X1 Y2"), (1.5, "Z3 Z4"), (7e-5, "Y5 X6")]
-    ]
-    row = data.draw(st.integers(0, 2))
-    at = data.draw(st.integers(0, len(lines[row])))
-    inserted = data.draw(st.text("0189.,+-*[]()ejIXZOab ?\u2212é;", max_size=2))
-    lines[row] = lines[row][:at] + inserted + lines[row][at + data.draw(st.integers(0, 1)) :]
-    try:
-        found = read("\n".join(lines))
-    except ValueError as error:
-        found = str(error)
-    if isinstance(found, str):
-        assert f"line {row + 1}:" in found
-    else:
+    rng = random.Random(0)
+    for _ in range(500):
         intact = {"X1 Y2": -0.25, "Z3 Z4": 1.5, "Y5 X6": 7e-5}
-        del intact[list(intact)[row]]
-        assert intact.items() < found.items()
+        lines = [form.format(value, word) for word, value in intact.items()]
+        at = rng.randint(0, len(lines[row := rng.randrange(3)]))
+        inserted = "".join(rng.choices("0189.,+-*[]()ejIXZOab ?\u2212é;", k=rng.randrange(3)))
+        lines[row] = lines[row][:at] + inserted + lines[row][at + rng.randrange(2) :]
+        try:
+            found = read("\n".join(lines))
+        except ValueError as error:
+            found = str(error)
+        if isinstance(found, str):
+            assert f"line {row + 1}:" in found, lines
+        else:
+            del intact[list(intact)[row]]
+            assert intact.items() < found.items(), lines
 
 
 PIECES = [
