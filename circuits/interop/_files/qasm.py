@@ -20,7 +20,8 @@ def read_qasm(path: FilePath, parameters: Inputs = None) -> Circuit:
     Qubits become wires in the order they are declared, and every rotation angle is among the
     circuit's `angles`. The file's own definition of a gate comes before the usual one. Barriers
     and final measurements are dropped. `parameters` gives each `input` its value, which may be
-    traced: a dict by name, or an array in the order they are declared.
+    traced: a dict by name, or one flat array of their numbers, in the order they are declared.
+    Loops and conditions are worked out as the file is read.
 
     A program that is not unitary raises a `ValueError`, as does one past a limit: 16 MiB, 1,000,000
     gates once definitions and loops are expanded, 5,000 definitions, 2,000 operators in one
@@ -50,7 +51,7 @@ def _read(source: Source, parameters: Inputs) -> Circuit:
         require("openqasm3", "qiskit", "Reading OpenQASM 3")
         from .qasm3_program import Program
 
-        return Program().read(source, parameters)
+        return Program(source, parameters).read()
     if parameters is not None:
         raise ValueError(
             f"{source.name} is OpenQASM 2, which has no inputs. Leave parameters out, and use "

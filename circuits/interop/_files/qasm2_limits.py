@@ -18,6 +18,9 @@ _WHOLE_REGISTER = re.compile(r"\b(\w++)\s*+(?!\[)")
 _HUGE_INTEGER = re.compile(r"(?:\[|OPENQASM)\s*+(?:[0-9]++\.)?[0-9]{19}")
 # It also leaves the number of angles unchecked where a gate has no parentheses.
 _LEGACY_WITH_ANGLES = "U u u0 u1 u2 u3 p rx ry rz cu cu1 cu3 cp crx cry crz rxx rzz delay"
+# PennyLane writes these. Version 2 has no global phase, and no controls that could expose one.
+_GLOBAL_PHASE = re.compile(r"(?<=;)(\s*+)gphase\([^;{}()\n]*+\)(?: *+\w++\[[0-9]++\],?+)*+ *+;")
+_OWN_PHASE = re.compile(r"\b(?:gate|opaque)\s++gphase\b")
 
 
 def _with_includes(source: Source) -> str:
@@ -44,7 +47,8 @@ class CheckedSource:
         self._open_definition: str | None = None
         self._instruction_ends, self._lines = [0], [1]
 
-        self.text = text = _with_includes(source)
+        text = _with_includes(source)
+        self.text = text = text if _OWN_PHASE.search(text) else _GLOBAL_PHASE.sub(r"\1", text)
         line, position = 1, 0
         for statement in _STATEMENT.finditer(text):
             line += text.count("\n", position, position := statement.start("text"))

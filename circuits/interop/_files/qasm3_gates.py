@@ -5,7 +5,8 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from types import UnionType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +19,10 @@ from ..._gates.circuit import Circuit
 from ..._gates.constructors import QubitUnitary
 from ..._gates.gate import Gate
 from .._export.qiskit import export_circuit
+from .qasm3_flow import Flow, Jump, blocks_of, holds, members_of, rounds_of
 from .qasm3_library import BUILTINS, Builtin
 from .qasm3_scope import Scope, each_of
+from .qasm3_values import FLOAT, Value, unknown
 from .qasm_source import MAX_DEFINITIONS, MAX_GATES
 
 Call: TypeAlias = ast.QuantumGate | ast.QuantumPhase
@@ -28,6 +31,7 @@ MAX_ROOT_WIRES = 8
 _NODES_PER_GATE = 50
 """A long statement is worked through again at each use, and so counts as several gates."""
 _GATES_PER_ROOT = 100
+_NOT_YET_KNOWN = unknown("It is known only as the program runs.")
 _POWERS = ast.GateModifierName.inv, ast.GateModifierName.pow
 
 
@@ -60,20 +64,12 @@ def of_matrix(matrix: list[list[complex]], wires: tuple[int, ...]) -> Use:
     return Use(Builtin(0, len(wires), functools.partial(QubitUnitary, matrix)), (), wires)
 
 
-def block_of(statement: ast.QASMNode) -> Sequence[ast.QASMNode] | None:
-    match statement:
-        case ast.ForInLoop(block=block) | ast.Box(body=block):
-            return block
-        case ast.CompoundStatement():
-            return statement.statements
-    return None
-
-
 class Expander:
-    def __init__(self, numbers: ChainMap[str, float]) -> None:
-        self._outer = Scope(numbers, ChainMap())
+    def __init__(self, variables: ChainMap[str, Value], is_for_braket: bool) -> None:
+        self._outer = Scope(variables, ChainMap(), self.spend, is_for_braket)
         self._definitions: dict[str, Definition] = {}
         self._weights: dict[int, int] = {}
+        self._held: dict[tuple[int, type | UnionType], bool] = {}
         self._spent = 0
 
     def define(self, node: ast.QuantumGateDefinition) -> None:
@@ -83,8 +79,8 @@ class Expander:
             raise ValueError(f"{name}, or an argument of it, is defined twice. Rename one.")
         if rank == MAX_DEFINITIONS:
             raise ValueError(f"the program defines more than the limit of {rank:,} gates.")
-        unknown = self._outer.inner(dict.fromkeys(formal, math.nan))
-        least = sum(self.least(one, unknown) for one in node.body)
+        inside = self._outer.inner(dict.fromkeys(formal, _NOT_YET_KNOWN))
+        least = sum(self.least(one, inside) for one in node.body)
         counts = len(node.arguments), len(node.qubits)
         self._definitions[name] = Definition(node, *counts, min(least, MAX_GATES), rank)
 
@@ -104,13 +100,17 @@ class Expander:
     def least(self, statement: ast.QASMNode, scope: Scope) -> int:
         """A lower bound on its gates: what depends on a loop or an angle counts as it runs."""
         count = 1
-        if (block := block_of(statement)) is not None:
+        if isinstance(statement, ast.ForInLoop | ast.Box | ast.CompoundStatement):
+            if self._holds(statement, Jump):
+                return 0
             if isinstance(statement, ast.ForInLoop):
                 count = 0
                 with contextlib.suppress(ValueError, ArithmeticError):
-                    count = len(_loop_values(statement, scope)[: MAX_GATES + 1])
-                scope = scope.inner({statement.identifier.name: math.nan})
-            return count * (1 + sum(self.least(one, scope) for one in block))
+                    count = len(members_of(statement, scope)[: MAX_GATES + 1])
+                scope = scope.inner({statement.identifier.name: _NOT_YET_KNOWN})
+            if self._holds(statement, ast.ClassicalAssignment):
+                return count
+            return count * (1 + sum(self.least(one, scope) for one in blocks_of(statement)[0]))
         if not isinstance(statement, Call):
             return 0
         gate = self._definitions.get(_name(statement))
@@ -121,18 +121,18 @@ class Expander:
         except (ValueError, ArithmeticError):
             powers = (0,)
         repeats = 1 if any(power % 1 for power in powers) else abs(math.prod(map(int, powers)))
-        return count * (self.weight(statement) + max(repeats * (1 + _inside(gate)) - 1, 0))
+        return count * (self._cost(statement, scope) + max(repeats * (1 + _inside(gate)) - 1, 0))
 
     def _foreseen(self, statement: ast.QASMNode, scope: Scope) -> int:
         """A closer bound, which follows outer loops since they may set the ranges of inner ones."""
         total = self.least(statement, scope)
-        if total > MAX_GATES or not isinstance(statement, ast.ForInLoop):
+        if not 0 < total <= MAX_GATES or not isinstance(statement, ast.ForInLoop):
             return total
-        if any(isinstance(one, ast.ForInLoop) for one in statement.block):
+        is_nested = any(isinstance(one, ast.ForInLoop) for one in statement.block)
+        if is_nested and not self._holds(statement, ast.ClassicalAssignment):
             total = 0
             with contextlib.suppress(ValueError, ArithmeticError):
-                for value in _loop_values(statement, scope):
-                    inner = scope.inner({statement.identifier.name: value})
+                for inner in rounds_of(statement, scope):
                     total += 1 + sum(self._foreseen(one, inner) for one in statement.block)
                     if total > MAX_GATES:
                         break
@@ -143,26 +143,21 @@ class Expander:
             self._weights[id(statement)] = 1 + _count_nodes(statement) // _NODES_PER_GATE
         return self._weights[id(statement)]
 
-    def unrolled(
-        self, statements: Sequence[ast.QASMNode], scope: Scope
-    ) -> Iterator[tuple[ast.QASMNode, Scope]]:
-        """Each statement that has no block, as often as it runs."""
-        for statement in statements:
-            if annotations := getattr(statement, "annotations", None):
-                raise ValueError(
-                    f"the annotation @{annotations[0].keyword} may change what the "
-                    "program does. If it does not, delete it."
-                )
-            if (block := block_of(statement)) is None:
-                yield statement, scope
-            elif isinstance(statement, ast.ForInLoop):
-                self.spend(self.weight(statement) - 1, self._foreseen(statement, scope))
-                for value in _loop_values(statement, scope):
-                    self.spend(1)
-                    yield from self.unrolled(block, scope.inner({statement.identifier.name: value}))
-            else:
-                self.spend(1)
-                yield from self.unrolled(block, scope.inner({}))
+    def _cost(self, call: Call, scope: Scope) -> int:
+        """A call outside every block is worked through only once, so its length adds nothing."""
+        return self.weight(call) if len(scope.qubits.maps) > 1 else 1
+
+    def _holds(self, statement: ast.QASMNode, wanted: type | UnionType) -> bool:
+        if (key := (id(statement), wanted)) not in self._held:
+            self._held[key] = holds(statement, wanted)
+        return self._held[key]
+
+    def enter(self, statement: ast.QASMNode, scope: Scope) -> None:
+        """Counts a block, a loop or a branch, and refuses one that is sure to pass the limit."""
+        if isinstance(statement, ast.ForInLoop):
+            self.spend(self.weight(statement) - 1, self._foreseen(statement, scope))
+        else:
+            self.spend(self.weight(statement))
 
     def uses(self, call: Call, scope: Scope, rank: int) -> Iterator[Use]:
         """One for each qubit of the registers that it is given."""
@@ -187,7 +182,7 @@ class Expander:
         if len(sizes) > 1:
             raise ValueError(f"{name} got registers of sizes {sorted(sizes)}. Give equal ones.")
         for index in range(max(sizes, default=1)):
-            self.spend(self.weight(call))
+            self.spend(self._cost(call, scope))
             wires = tuple(one if isinstance(one, int) else one[index] for one in operands)
             if len(set(wires)) < len(wires):
                 raise ValueError(f"{name} got one qubit twice. Give distinct qubits.")
@@ -215,15 +210,19 @@ class Expander:
 
     def _body(self, use: Use, gate: Definition) -> Iterator[Use]:
         node = gate.node
-        angles = {one.name: x for one, x in zip(node.arguments, use.angles, strict=True)}
-        inside = self._outer.inner(angles)
+        angles = zip(node.arguments, use.angles, strict=True)
+        inside = self._outer.inner({one.name: Value(FLOAT, x) for one, x in angles})
         inside.qubits.update((one.name, x) for one, x in zip(node.qubits, use.wires, strict=True))
         parts: list[Use] = []
-        for statement, scope in self.unrolled(node.body, inside):
+        flow = Flow(self.enter)
+        refusal = f"the gate {node.name.name} may hold only gates, loops and conditions."
+        for statement, scope in flow.unrolled(node.body, inside):
             if isinstance(statement, Call):
                 parts += self.uses(statement, scope, gate.rank)
             elif not isinstance(statement, ast.QuantumBarrier | ast.DelayInstruction):
-                raise ValueError(f"the gate {node.name.name} may hold only gates and for loops.")
+                raise ValueError(refusal)
+        if flow.has_ended:
+            raise ValueError(refusal)
         self.spend(len(parts) * (len(use.controls) // _NODES_PER_GATE))
         return (
             part._replace(controls=use.controls + part.controls, powers=part.powers + use.powers)
@@ -266,12 +265,6 @@ def _inside(gate: Builtin | Definition | None) -> int:
     return gate.least if isinstance(gate, Definition) else 0
 
 
-def _loop_values(loop: ast.ForInLoop, scope: Scope) -> Sequence[float]:
-    if isinstance(loop.set_declaration, ast.DiscreteSet):
-        return [scope.typed(loop.type, value) for value in loop.set_declaration.values]
-    return scope.members(loop.set_declaration)
-
-
 def _powers(call: Call, scope: Scope) -> tuple[float, ...]:
     found = [one.argument for one in reversed(call.modifiers) if one.modifier in _POWERS]
     powers = tuple(-1 if argument is None else scope.real(argument) for argument in found)
@@ -295,13 +288,13 @@ def _control_values(call: Call, scope: Scope) -> list[int]:
 
 
 def _count_nodes(statement: ast.QASMNode) -> int:
-    """Outside its block."""
-    count, stack, block = 0, [statement], block_of(statement)
+    """Outside its blocks."""
+    count, stack, blocks = 0, [statement], set(map(id, blocks_of(statement)))
     while stack:
         item = stack.pop()
         if isinstance(item, ast.QASMNode):
             count += 1
             stack += vars(item).values()
-        elif isinstance(item, list) and item is not block:
+        elif isinstance(item, list | tuple) and id(item) not in blocks:
             stack += item
     return count

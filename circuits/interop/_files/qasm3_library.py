@@ -96,6 +96,7 @@ BUILTINS = {name: _same(ours) for ours, names in _NAMES.items() for name in name
     "si": _inverse("S"),
     "tdg": _inverse("T"),
     "ti": _inverse("T"),
+    "sxdg": _inverse("SX"),  # Cirq writes it, though stdgates.inc lacks it
     "vi": _inverse("SX"),
     "ch": _controlled("Hadamard"),
     "cv": _controlled("SX"),

@@ -1,35 +1,31 @@
 """Runs an OpenQASM 3 program's statements, and keeps the gates of one that is unitary."""
 
 import contextlib
+import itertools
 import re
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from openqasm3 import ast
 
 from ..._gates.circuit import Circuit
 from ..._gates.gate import Gate
+from .qasm3_flow import Flow
 from .qasm3_gates import Call, Expander, Use, of_matrix
-from .qasm3_inputs import Inputs, values_of
-from .qasm3_scope import CONSTANTS, Scope, each_of
-from .qasm3_syntax import OPERAND, operands, parse
+from .qasm3_inputs import GivenInputs, Inputs
+from .qasm3_scope import CONSTANTS, Scope, each_of, name_of
+from .qasm3_syntax import parse, parse_fragment
+from .qasm3_values import NotKnown, unknown
 from .qasm_source import MAX_BITS, Source
 
 _HARMLESS_PRAGMA = re.compile(r"braket\s++(?:result|verbatim)\b")
-_UNITARY = re.compile(rf"braket\s++unitary\s*+\(([^()]*+)\)({OPERAND}(?:,{OPERAND})*+);?")
-_NUMBER_TYPES = ast.IntType, ast.UintType, ast.FloatType, ast.AngleType
+_UNITARY = re.compile(r"braket\s++unitary\s*+\(([^()]*+)\)([^;]++);?")
+_FOR_BRAKET = re.compile(r"pragma\s++braket\b|(?<!gate )\bc?cnot\s")
 
-_CONDITION = (
-    "this is classical control flow, so the circuit is not unitary. Write a condition as a "
-    "controlled gate and a loop with for, and measure at the end."
-)
 _PULSES = "pulse calibrations may change what a gate does. If they do not, delete them."
 _REFUSED = {
-    ast.BranchingStatement: _CONDITION,
-    ast.WhileLoop: _CONDITION,
-    ast.SwitchStatement: _CONDITION,
     ast.SubroutineDefinition: "subroutines are not read. Write this one as a gate definition.",
-    ast.ClassicalAssignment: "variables cannot change. Declare each value once, with const.",
+    ast.ExternDeclaration: "an external function cannot be called. Pass its result as an input.",
     ast.CalibrationStatement: _PULSES,
     ast.CalibrationDefinition: _PULSES,
     ast.CalibrationGrammarDeclaration: _PULSES,
@@ -37,44 +33,50 @@ _REFUSED = {
 
 
 class Program:
-    def __init__(self) -> None:
-        self._scope = Scope(ChainMap(dict(CONSTANTS)), ChainMap())
-        self._expander = Expander(self._scope.numbers)
-        self._inputs: dict[str, float] = {}
+    def __init__(self, source: Source, given: Inputs) -> None:
+        self._source, variables = source, ChainMap(dict(CONSTANTS))
+        is_for_braket = "stdgates.inc" not in source.text and bool(_FOR_BRAKET.search(source.text))
+        self._expander = Expander(variables, is_for_braket)
+        self._scope = Scope(variables, ChainMap(), self._expander.spend, is_for_braket)
+        self._flow = Flow(self._expander.enter)
         self._qubits: list[str] = []
         self._is_physical = False
         self._num_bits = 0
-        self._bit_names: set[str] = set()
         self._used: set[int] = set()
         self._measured: set[int] = set()
+        self._statements = list(self._parsed(source))
+        names = [node.identifier.name for node, _ in self._statements if _is_input(node)]
+        self._inputs = GivenInputs(names, given, source.name)
 
-    def read(self, source: Source, given: Inputs) -> Circuit:
-        statements = list(self._parsed(source))
-        names = [
-            node.identifier.name
-            for node, _ in statements
-            if isinstance(node, ast.IODeclaration) and node.io_identifier is ast.IOKeyword.input
-        ]
-        self._inputs = values_of(names, given, source.name)
-
-        # The whole is sized up before any of it is expanded, and expanded before a gate is made.
-        actions, ahead = [], 0
-        for node, origin in statements:
-            with _at(origin, node):
-                if not self._declare(node, self._scope):
-                    actions.append((node, origin, self._expander.rank))
-                    ahead += self._expander.least(node, self._scope)
-                    self._expander.spend(0, ahead)
-        uses = [use for action in actions for use in self._unrolled(*action)]
+    def read(self) -> Circuit:
+        # All of it is expanded, and so known to be within the limits, before a gate is made.
+        uses = list(self._uses())
         if not self._qubits:
             raise ValueError(
-                f"{source.name} declares no qubits. It needs a line such as 'qubit q;'."
+                f"{self._source.name} declares no qubits. It needs a line such as 'qubit q;'."
             )
         gates: list[Gate] = []
         for use, origin, node in uses:
             with _at(origin, node):
                 gates.append(use.build())
         return Circuit(len(self._qubits), gates)
+
+    def _uses(self) -> Iterator[tuple[Use, Source, ast.QASMNode]]:
+        for are_calls, group in itertools.groupby(
+            self._statements, lambda pair: isinstance(pair[0], Call)
+        ):
+            statements, ahead = list(group), 0
+            # Calls change no variable, so a row of them can be sized up before any is expanded.
+            for node, origin in statements if are_calls else ():
+                with _at(origin, node):
+                    ahead += self._expander.least(node, self._scope)
+                    self._expander.spend(0, ahead)
+            for node, origin in statements:
+                with _at(origin, lambda: self._flow.current):
+                    yield from self._unrolled(node, origin)
+                if self._flow.has_ended:
+                    return
+        self._inputs.check_all_taken()
 
     def _parsed(self, source: Source) -> Iterator[tuple[ast.QASMNode, Source]]:
         for name in set(re.findall(r"\$[0-9]+", source.text)):
@@ -89,85 +91,88 @@ class Program:
             elif node.filename not in ("stdgates.inc", "braket_gates.inc"):
                 yield from self._parsed(source.included(node.filename, _line(node)))
 
-    def _declare(self, node: ast.QASMNode, scope: Scope) -> bool:
-        """Whether it is a declaration and nothing more."""
-        match node:
-            case ast.QuantumGateDefinition():
-                self._expander.define(node)
-            case ast.QubitDeclaration():
-                self._add_qubits(self._new(node.qubit, scope), node.size)
-            case ast.AliasStatement():
-                scope.qubits[self._new(node.target, scope)] = scope.wires(node.value)
-            case ast.IODeclaration(io_identifier=ast.IOKeyword.input):
-                name = self._new(node.identifier, scope)
-                if not isinstance(node.type, _NUMBER_TYPES):
-                    raise ValueError(f"the input {name} is not one number. Declare it as a float.")
-                scope.numbers[name] = self._inputs[name]
-            case ast.ClassicalDeclaration(init_expression=ast.QuantumMeasurement()):
-                self._bit_names.add(node.identifier.name)
-                return False
-            case ast.ClassicalDeclaration() | ast.ConstantDeclaration() | ast.IODeclaration():
-                name = self._new(node.identifier, scope)
-                value = getattr(node, "init_expression", None)
-                if isinstance(node.type, ast.BitType):
-                    self._bit_names.add(name)
-                    self._num_bits += _size(node.type.size, scope)
-                    if self._num_bits > MAX_BITS["creg"]:
-                        raise ValueError(_too_many(name, "creg"))
-                elif isinstance(node.type, _NUMBER_TYPES) and value:
-                    scope.numbers[name] = scope.typed(node.type, value)
-            case _:
-                return False
-        return True
+    def _declare(self, node: ast.QASMNode, scope: Scope) -> None:
+        """A classical variable. One whose value cannot be known is an error only if it is used."""
+        name = self._new(node.identifier, scope)
+        if _is_input(node):
+            scope.variables[name] = self._inputs.take(name, scope.type(node.type))
+            return
+        initial = getattr(node, "init_expression", None)
+        value = unknown(f"{name!r:.80} has no value here. Give it one where it is declared.")
+        try:
+            value = value._replace(type=(type := scope.type(node.type)))
+            if type.base == "bit":
+                self._num_bits += type.width if scope is self._scope else 0
+                if max(self._num_bits, type.width) > MAX_BITS["creg"]:
+                    raise ValueError(_too_many(name, "creg"))
+            if initial and not isinstance(initial, ast.QuantumMeasurement):
+                value = scope.stored(initial, type)
+        except NotKnown as error:
+            value = unknown(str(error), value.type)
+        scope.variables[name] = value._replace(
+            is_constant=isinstance(node, ast.ConstantDeclaration)
+        )
+        if isinstance(initial, ast.QuantumMeasurement):
+            self._measure(initial, node.identifier, scope)
+
+    def _measure(self, node: ast.QuantumMeasurement, target: ast.QASMNode, scope: Scope) -> None:
+        if target:
+            if (name := name_of(target)) not in scope.variables:
+                raise ValueError(f"{name!r:.80} is not defined. Declare it with bit.")
+            problem = (
+                f"{name!r:.80} holds the result of a measurement, so a circuit that depends on it "
+                "is not unitary. Use a controlled gate, and measure at the end."
+            )
+            scope.replace(name, unknown(problem, scope.variables[name].type))
+        self._measured |= self._wires(node.qubit, scope)
 
     def _new(self, identifier: ast.Identifier, scope: Scope) -> str:
-        if (name := identifier.name) in scope.numbers or name in scope.qubits:
+        """A block may reuse a name from outside it."""
+        if (name := identifier.name) in scope.variables.maps[0] or name in scope.qubits.maps[0]:
             raise ValueError(f"{name!r:.80} is already defined. Choose another name.")
         return name
 
     def _add_qubits(self, name: str, size: ast.Expression | None) -> None:
         if self._is_physical:
             raise ValueError(f"{name} is declared beside physical qubits such as $0. Use one kind.")
-        first, count = len(self._qubits), _size(size, self._scope)
+        first, count = len(self._qubits), self._scope.size(size) if size else 1
         if first + count > MAX_BITS["qreg"]:
             raise ValueError(_too_many(name, "qreg"))
         self._qubits += [f"{name}[{index}]" for index in range(count)] if size else [name]
         self._scope.qubits[name] = tuple(range(first, first + count)) if size else first
 
     def _unrolled(
-        self, whole: ast.QASMNode, origin: Source, rank: int
+        self, whole: ast.QASMNode, origin: Source
     ) -> Iterator[tuple[Use, Source, ast.QASMNode]]:
-        steps = self._expander.unrolled([whole], self._scope)
-        while True:
-            with _at(origin, whole):
-                if (step := next(steps, None)) is None:
-                    return
-            node, scope = step
-            with _at(origin, node):
-                for use in self._run(node, scope, rank):
-                    wires = {*use.wires, *(wire for wire, _ in use.controls)}
-                    self._refuse_measured("a gate", wires)
-                    self._used |= wires
-                    yield use, origin, node
+        for node, scope in self._flow.unrolled([whole], self._scope):
+            for use in self._run(node, scope):
+                wires = {*use.wires, *(wire for wire, _ in use.controls)}
+                self._refuse_measured("a gate", wires)
+                self._used |= wires
+                yield use, origin, node
 
-    def _run(self, node: ast.QASMNode, scope: Scope, rank: int) -> Iterator[Use]:
+    def _run(self, node: ast.QASMNode, scope: Scope) -> Iterator[Use]:
         if isinstance(node, Call):
-            yield from self._expander.expanded(self._expander.uses(node, scope, rank))
+            uses = self._expander.uses(node, scope, self._expander.rank)
+            yield from self._expander.expanded(uses)
+            return
+        if isinstance(node, ast.QuantumGateDefinition):
+            self._expander.define(node)
             return
         self._expander.spend(self._expander.weight(node))
         match node:
             case ast.Pragma():
                 yield from _pragma(node.command.strip(), scope)
-            case (
-                ast.QuantumMeasurementStatement(measure=ast.QuantumMeasurement(qubit=qubits))
-                | ast.ClassicalDeclaration(init_expression=ast.QuantumMeasurement(qubit=qubits))
-            ):
+            case ast.QubitDeclaration():
+                self._add_qubits(self._new(node.qubit, scope), node.size)
+            case ast.AliasStatement():
+                scope.qubits[self._new(node.target, scope)] = scope.wires(node.value)
+            case ast.ClassicalDeclaration() | ast.ConstantDeclaration() | ast.IODeclaration():
                 self._declare(node, scope)
-                bits = getattr(node, "target", None)
-                bits = bits.name if isinstance(bits, ast.IndexedIdentifier) else bits
-                if bits and bits.name not in self._bit_names:
-                    raise ValueError(f"{bits.name!r:.80} is not defined. Declare it with bit.")
-                self._measured |= self._wires(qubits, scope)
+            case ast.ClassicalAssignment():
+                scope.assign(node)
+            case ast.QuantumMeasurementStatement(measure=ast.QuantumMeasurement()):
+                self._measure(node.measure, node.target, scope)
             case ast.QuantumReset():
                 self._refuse_measured("reset", wires := self._wires(node.qubits, scope))
                 if late := wires & self._used:
@@ -178,7 +183,7 @@ class Program:
             case ast.QuantumBarrier() | ast.DelayInstruction():
                 for operand in node.qubits:
                     self._wires(operand, scope)
-            case _ if not self._declare(node, scope):
+            case _:
                 usual = "this is not a gate, a declaration or a measurement. Write it as those."
                 raise ValueError(_REFUSED.get(type(node), usual))
 
@@ -197,7 +202,11 @@ class Program:
 
 def _pragma(command: str, scope: Scope) -> Iterator[Use]:
     if unitary := _UNITARY.fullmatch(command):
-        wires = tuple(wire for one in operands(unitary[2]) for wire in each_of(scope.wires(one)))
+        match parse_fragment(f"barrier {unitary[2]};"):
+            case [ast.QuantumBarrier(qubits=operands)]:
+                wires = tuple(wire for one in operands for wire in each_of(scope.wires(one)))
+            case _:
+                raise ValueError("cannot read the matrix's qubits. Write them as q[0], q[1].")
         rows = "".join(unitary[1].split()).replace("im", "j").strip("[]").split("],[")
         try:
             matrix = [list(map(complex, row.split(","))) for row in rows]
@@ -218,11 +227,8 @@ def _pragma(command: str, scope: Scope) -> Iterator[Use]:
         )
 
 
-def _size(node: ast.Expression | None, scope: Scope) -> int:
-    size = scope.integer(node) if node else 1
-    if size < 1:
-        raise ValueError(f"a register cannot have the size {size}. Give a positive one.")
-    return size
+def _is_input(node: ast.QASMNode) -> bool:
+    return isinstance(node, ast.IODeclaration) and node.io_identifier is ast.IOKeyword.input
 
 
 def _too_many(name: str, kind: str) -> str:
@@ -235,13 +241,15 @@ def _line(node: ast.QASMNode) -> int:
 
 
 @contextlib.contextmanager
-def _at(source: Source, node: ast.QASMNode) -> Iterator[None]:
+def _at(source: Source, node: ast.QASMNode | Callable[[], ast.QASMNode]) -> Iterator[None]:
+    """Gives errors a line: that of `node`, or of the node that it returns once one is raised."""
     try:
         yield
+        return
     except ValueError as error:
-        raise source.error(_line(node), str(error)) from None
+        problem = str(error)
     except ArithmeticError:
         problem = "a number overflows, or is divided by zero. Angles must be finite."
-        raise source.error(_line(node), problem) from None
     except RecursionError:
-        raise source.error(_line(node), "this nests too deeply. Write it out.") from None
+        problem = "this nests too deeply. Write it out."
+    raise source.error(_line(node() if callable(node) else node), problem)

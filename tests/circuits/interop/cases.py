@@ -1,4 +1,4 @@
-"""A circuit's matrix by the reference simulator, which compiles nothing."""
+"""A circuit's matrix or state by the reference simulator, which compiles nothing."""
 
 import numpy as np
 
@@ -6,6 +6,10 @@ from .. import reference as ref
 
 
 def matrix_of(circuit):
+    return state_of(circuit, np.eye(2**circuit.num_wires, dtype=complex))
+
+
+def state_of(circuit, initial=None):
     ops = []
     for gate in circuit.gates:
         name, values = gate.name.rpartition("(")[2].rstrip(")"), gate.control_values
@@ -16,7 +20,7 @@ def matrix_of(circuit):
         elif name == "GlobalPhase" and not wires:
             name, angles, option = "QubitUnitary", (), np.exp(-1j * np.array([angles]))
         ops.append(ref.Op(name, wires, angles, option, "Adjoint" in gate.name, controls, values))
-    return ref.run(circuit.num_wires, ops, np.eye(2**circuit.num_wires, dtype=complex))
+    return ref.run(circuit.num_wires, ops, initial)
 
 
 def up_to_phase(found, expected):

@@ -9,6 +9,9 @@ import pytest
 
 from adjoint import circuits as qc
 
+from ... import reference as ref
+from ..cases import state_of, up_to_phase
+
 qasm2 = pytest.importorskip("qiskit.qasm2")
 quantum_info = pytest.importorskip("qiskit.quantum_info")
 
@@ -47,7 +50,7 @@ def write(tmp_path):
 )
 def test_qasmbench_gives_qiskits_state(name):
     path = QASMBENCH / f"{name}.qasm"
-    np.testing.assert_allclose(qc.state(qc.read_qasm(path)), qiskit_state(path), atol=1e-12)
+    np.testing.assert_allclose(state_of(qc.read_qasm(path)), qiskit_state(path), atol=1e-12)
 
 
 @needs_qasmbench
@@ -72,7 +75,7 @@ def test_every_legacy_gate_gives_qiskits_state(write):
         qubits = rng.permutation(["a[0]", "a[1]", "b[0]", "b[1]", "b[2]"])[: gate.num_qubits]
         text += f"{gate.name}({','.join(map(str, angles))}) {','.join(qubits)};\n"
     path = write(text)
-    np.testing.assert_allclose(qc.state(qc.read_qasm(path)), qiskit_state(path), atol=1e-12)
+    np.testing.assert_allclose(state_of(qc.read_qasm(path)), qiskit_state(path), atol=1e-12)
 
 
 def test_angles_are_trainable_through_definitions_and_includes(write):
@@ -114,7 +117,7 @@ def test_definitions_may_nest_deeper_than_python_recurses(write):
     ],
 )
 def test_a_files_own_definition_of_a_standard_gate_holds(write, content, z):
-    found = qc.expval(qc.read_qasm(write(content)), qc.PauliSum([1.0], ["Z0"]))
+    found = ref.expval(ref.pauli("ZI"), state_of(qc.read_qasm(write(content))))
     np.testing.assert_allclose(found, z)
 
 
@@ -124,6 +127,15 @@ def test_the_usual_definition_of_a_standard_gate_stays_one_gate(write):
     assert str(qc.read_qasm(write(HEADER + usual + body))) == str(
         qc.read_qasm(write(HEADER + body))
     )
+
+
+def test_the_global_phase_that_pennylane_writes_is_dropped():
+    qml = pytest.importorskip("pennylane")
+    tape = qml.tape.QuantumScript([qml.RX(0.3, 0), qml.GlobalPhase(0.4), qml.CNOT([0, 1])])
+    text, expected = qml.to_openqasm(tape), qml.matrix(tape, wire_order=[0, 1])[:, 0]
+    found = state_of(qc.from_qasm(text))
+    np.testing.assert_allclose(up_to_phase(found, expected), expected, atol=1e-12)
+    assert len(qc.from_qasm(HEADER + "gate gphase(t) a { rx(t) a; } x q[1]; gphase(1) q[0];")) == 2
 
 
 DOUBLINGS = "".join(f"gate g{i + 1} a {{ g{i} a; g{i} a; }}" for i in range(80))
@@ -204,7 +216,7 @@ def test_a_damaged_program_gives_qiskits_state_or_names_the_file(write, count):
         if isinstance(found, str):
             assert "program.qasm" in found
         elif "gate g" in "".join(tokens):
-            np.testing.assert_allclose(qc.state(found), qiskit_state(path), atol=1e-12)
+            np.testing.assert_allclose(state_of(found), qiskit_state(path), atol=1e-12)
             compared += 1
     assert compared > count / 20
 
