@@ -20,7 +20,7 @@ class Flow:
 
     def __init__(self, on_entry: Callable[[ast.QASMNode, Scope], None]) -> None:
         self._on_entry = on_entry
-        self.current: ast.QASMNode | None = None
+        self.current = ast.QASMNode()
         """The statement that an error belongs to."""
         self.has_ended = False
 

@@ -32,6 +32,7 @@ class GivenInputs:
             raise ValueError(f"{program} has {self._mismatch()}")
 
     def take(self, name: str, type: Type) -> Value:
+        shape: tuple[int, ...] = ()
         if self._by_name is None:
             start, self._taken = self._taken, self._taken + math.prod(type.shape)
             if self._taken > len(self._flat):
@@ -40,7 +41,7 @@ class GivenInputs:
         elif isinstance(given := self._by_name[name], str) and type.base == "bit":
             if not re.fullmatch("[01]++", given):
                 raise ValueError(f"the input {name} got {given!r:.80}. Give ones and zeros.")
-            shape, numbers = (), [Value(Type("bit", len(given)), int(given, 2))]
+            numbers = [Value(Type("bit", len(given)), int(given, 2))]
         else:
             shape, numbers = _numbers(f"The input {name}", given)
         try:
@@ -71,8 +72,8 @@ def _numbers(owner: str, given: Any) -> tuple[tuple[int, ...], list[Value]]:
         if len(shapes := {shape for shape, _ in items} or {()}) > 1:
             raise ValueError(f"{owner} has items of different shapes. Give one array, or a dict.")
         return (len(items), *shapes.pop()), [one for _, numbers in items for one in numbers]
-    if not is_traced(given) and (array := np.asarray(given)).dtype.kind in "biu":
-        return array.shape, [Value(INT, int(one)) for one in array.ravel().tolist()]
+    if not is_traced(given) and (whole := np.asarray(given)).dtype.kind in "biu":
+        return whole.shape, [Value(INT, int(one)) for one in whole.ravel().tolist()]
     array = check_angles(owner, given)
     if not is_traced(array):
         return array.shape, [Value(FLOAT, float(one)) for one in np.asarray(array).ravel()]

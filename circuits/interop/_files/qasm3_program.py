@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from openqasm3 import ast
 
@@ -17,6 +18,9 @@ from .qasm3_scope import CONSTANTS, Scope, each_of, name_of
 from .qasm3_syntax import parse, parse_fragment
 from .qasm3_values import NotKnown, unknown
 from .qasm_source import MAX_BITS, Source
+
+_Declaration: TypeAlias = ast.ClassicalDeclaration | ast.ConstantDeclaration | ast.IODeclaration
+_Target: TypeAlias = ast.Identifier | ast.IndexedIdentifier | None
 
 _HARMLESS_PRAGMA = re.compile(r"braket\s++(?:result|verbatim)\b")
 _UNITARY = re.compile(r"braket\s++unitary\s*+\(([^()]*+)\)([^;]++);?")
@@ -45,7 +49,8 @@ class Program:
         self._used: set[int] = set()
         self._measured: set[int] = set()
         self._statements = list(self._parsed(source))
-        names = [node.identifier.name for node, _ in self._statements if _is_input(node)]
+        declarations = (node for node, _ in self._statements if isinstance(node, _Declaration))
+        names = [node.identifier.name for node in declarations if _is_input(node)]
         self._inputs = GivenInputs(names, given, source.name)
 
     def read(self) -> Circuit:
@@ -91,7 +96,7 @@ class Program:
             elif node.filename not in ("stdgates.inc", "braket_gates.inc"):
                 yield from self._parsed(source.included(node.filename, _line(node)))
 
-    def _declare(self, node: ast.QASMNode, scope: Scope) -> None:
+    def _declare(self, node: _Declaration, scope: Scope) -> None:
         """A classical variable. One whose value cannot be known is an error only if it is used."""
         name = self._new(node.identifier, scope)
         if _is_input(node):
@@ -101,7 +106,7 @@ class Program:
         value = unknown(f"{name!r:.80} has no value here. Give it one where it is declared.")
         try:
             value = value._replace(type=(type := scope.type(node.type)))
-            if type.base == "bit":
+            if type.base == "bit" and type.width:
                 self._num_bits += type.width if scope is self._scope else 0
                 if max(self._num_bits, type.width) > MAX_BITS["creg"]:
                     raise ValueError(_too_many(name, "creg"))
@@ -115,7 +120,7 @@ class Program:
         if isinstance(initial, ast.QuantumMeasurement):
             self._measure(initial, node.identifier, scope)
 
-    def _measure(self, node: ast.QuantumMeasurement, target: ast.QASMNode, scope: Scope) -> None:
+    def _measure(self, node: ast.QuantumMeasurement, target: _Target, scope: Scope) -> None:
         if target:
             if (name := name_of(target)) not in scope.variables:
                 raise ValueError(f"{name!r:.80} is not defined. Declare it with bit.")
@@ -171,8 +176,8 @@ class Program:
                 self._declare(node, scope)
             case ast.ClassicalAssignment():
                 scope.assign(node)
-            case ast.QuantumMeasurementStatement(measure=ast.QuantumMeasurement()):
-                self._measure(node.measure, node.target, scope)
+            case ast.QuantumMeasurementStatement(measure=ast.QuantumMeasurement() as measure):
+                self._measure(measure, node.target, scope)
             case ast.QuantumReset():
                 self._refuse_measured("reset", wires := self._wires(node.qubits, scope))
                 if late := wires & self._used:

@@ -62,7 +62,8 @@ class Scope(NamedTuple):
             return self.type(node.base_type)._replace(shape=shape)
         if (base := _BASE_TYPES.get(type(node))) is None:
             raise NotKnown(_NOT_EVALUATED)
-        width = self.size(node.size) if node.size else 1 if base == "bit" else None
+        size = getattr(node, "size", None)
+        width = self.size(size) if size else 1 if base == "bit" else None
         if base != "bit" and (width or 0) > MAX_BITS["creg"]:
             raise ValueError(f"{base}[{width}] passes the limit of {MAX_BITS['creg']:,} bits.")
         return Type(base, width)
@@ -209,7 +210,9 @@ class Scope(NamedTuple):
         value = self.value(node)
         return _integer(Value(INT, value.data) if value.is_only_an_index else value)
 
-    def _positions(self, node: ast.QASMNode, size: int, noun: str) -> Sequence[int]:
+    def _positions(
+        self, node: ast.DiscreteSet | ast.RangeDefinition, size: int, noun: str
+    ) -> Sequence[int]:
         if isinstance(node, ast.DiscreteSet):
             return [_position(self._index(one), size, noun) for one in node.values]
         # Only its members must exist: 0:2:5 is 0, 2 and 4.
