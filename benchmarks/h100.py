@@ -17,7 +17,8 @@ import jaxlib
 from jax.experimental import topologies
 
 _MEMORY_BYTES = 84_929_347_584
-# XLA's GpuTargetConfigProto, for the SXM card with 80 GB.
+# XLA's GpuTargetConfigProto, for the SXM card with 80 GB. With no driver version, XLA would leave
+# custom calls and matrix products out of its CUDA graphs.
 _TARGET = """
 gpu_device_info {
   threads_per_block_limit: 1024
@@ -38,6 +39,7 @@ gpu_device_info {
   registers_per_core_limit: 65536
   registers_per_block_limit: 65536
   cuda_compute_capability { major: 9 }
+  driver_version: "13.0.0"
 }
 platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 12 }

@@ -63,8 +63,8 @@ class CudaKernel(Kernel):
     def plan_gates(self, gates: GateSpec, room: int) -> PaddedPlan | None:
         if (geometry := self._geometry_for(gates)) is None:
             return None
-        both = encode_forward(gates, geometry, room), encode_backward(gates, geometry, room)
-        return PaddedPlan(*zip(*both, strict=True))
+        there, back = encode_forward(gates, geometry, room), encode_backward(gates, geometry, room)
+        return PaddedPlan((there.plan, back.plan), (there.sizes, back.sizes))
 
     def plan_words(
         self, words: Sequence[Word], qubits: int, dtype: np.dtype, room: int

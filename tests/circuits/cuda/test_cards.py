@@ -130,12 +130,18 @@ print(compiled.memory_analysis().temp_size_in_bytes / (8 << 26))
 
 
 @pytest.mark.slow
-def test_a_gradient_compiles_for_an_h100_in_two_statevectors(built):
+def test_a_gradient_compiles_for_an_h100_to_a_cuda_graph_and_two_statevectors(
+    built, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
     root = Path(cuda_kernel.__file__).parents[1]
     said = subprocess.check_output([sys.executable, "-c", _COMPILE, built[0]], cwd=root, text=True)
     if said.startswith("skip"):
         pytest.skip(said.removeprefix("skip "))
     assert 2 <= float(said) < 2.01
+    # The members of a graph are indented under it.
+    (thunks,) = (file.read_text() for file in tmp_path.glob("*after_thunk_passes.txt"))
+    assert re.findall(r"(?m)^( *)\d+: kCustomCall", thunks) == ["    "] * 3, thunks
 
 
 @pytest.mark.skipif(not HAS_CARD, reason="there is no card")

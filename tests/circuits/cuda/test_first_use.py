@@ -26,6 +26,7 @@ from benchmarks import cuda_kernel
 
 from .. import random_inputs as rand
 from .. import reference as ref
+from ..run.test_padding import dense, drawn, ours
 from .test_emulation import BARRIERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulation")]
@@ -117,6 +118,25 @@ def test_auto_takes_a_kernel_that_was_faster(start, caplog):
         assert (name, detail) == ("native", "the host: it " + str(FASTER))
         assert (info.agrees, info.kernel_seconds, info.xla_seconds) == (True, 0.001, 0.008)
     assert "1 ms where XLA took 8 ms" in detail
+
+
+def test_outside_jit_a_new_circuit_compiles_nothing(start, compilations):
+    start(FASTER)
+    for seed in range(8):
+        ops, terms, angles = drawn(seed)
+        energy, expected = ours(ops, terms), dense(ops, terms)
+        rand.assert_close(energy(angles), expected(angles))
+        rand.assert_close(jax.grad(energy)(angles), ref.gradient(expected, angles), 1e-7)
+        if seed == 1:
+            warm = len(compilations)
+    assert 0 < warm == len(compilations)
+    assert qc.backend_info().detail.startswith("the host")
+
+
+def test_outside_jit_xla_takes_the_tangents_of_the_kernels_plan(start):
+    start(FASTER)
+    first = jax.grad(lambda a: qc.expval(qc.Circuit(2, [qc.RX(a, 1), qc.CNOT([1, 0])]), Z))
+    rand.assert_close(jax.grad(first)(0.3), -np.cos(0.3))
 
 
 def test_an_exported_program_does_not_need_the_kernel(start):
