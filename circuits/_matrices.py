@@ -3,14 +3,18 @@
 import functools
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 from adjoint._engine.sweep import Gradient
+from adjoint._tracing.closures import Hoisted, hoist
+from adjoint._trees import PyTree
 
-from ._base.arrays import Numbers, as_array, mixed_dtypes, to_leaf
+from ._base.arrays import Array, Numbers, as_array, mixed_dtypes, to_leaf
 from ._base.checks import any_traced
 from ._base.indexing import HIGHEST
 from ._base.memory import available_bytes, check_fits
@@ -47,28 +51,87 @@ def unitary(
 
 
 def geometric_tensor(
-    circuit: Circuit,
+    circuit: Circuit | Callable[[PyTree], Circuit],
+    parameters: PyTree = None,
     *,
     initial_state: Numbers | None = None,
     backend: BackendName = "auto",
     mesh: Mesh | None = None,
 ) -> jax.Array:
-    """`<d_i|d_j> - <d_i|psi><psi|d_j>`, with `d_i` the state's derivative in `circuit.angles[i]`.
+    """The quantum geometric tensor of the final state: `<d_i|d_j> - <d_i|psi><psi|d_j>`.
 
-    Its real part is the Fubini-Study metric, a quarter of the quantum Fisher information, and its
-    imaginary part is minus half the Berry curvature. It can be differentiated in either mode.
-    All the `d_i` are held at once if they fit in an eighth of the memory. Otherwise each column
-    takes a tangent and two reverse sweeps, in a fixed number of statevectors.
+    Here `d_i` is the derivative of the state `psi` with respect to parameter `i`. The real part is
+    the Fubini-Study metric that natural gradient uses, and four times that is the quantum Fisher
+    information. The imaginary part is minus half the Berry curvature. The result can be
+    differentiated in either mode.
+
+    All the `d_i` are held at once if they fit in an eighth of the memory. Otherwise the columns
+    are found one at a time, which is slower but takes a fixed number of statevectors.
+
+    Args:
+        circuit: A function that takes `parameters` and returns a circuit. The parameters may feed
+            angles, pulses, matrices or prepared states. Or a `Circuit`, with no `parameters`: the
+            tensor is then over `circuit.angles` alone.
+        parameters: Any pytree of floats and arrays of them. The matrix has a row for each number,
+            in the order of `jax.flatten_util.ravel_pytree`. A complex array counts as its real
+            parts followed by its imaginary parts.
+        initial_state, backend, mesh: As for `measure`.
     """
-    check_circuit(circuit)
     start = None if initial_state is None else to_leaf(as_array(initial_state))
+    make: Callable[[PyTree], Circuit]
     with mixed_dtypes():
-        dtype = precision_of(circuit._gates, start)
-        needed = circuit._gates._angles.size * dtype.itemsize << circuit.num_wires
-        at_once = needed <= _TANGENTS_SHARE * available_bytes(mesh)
-        tensor = _geometric_tensor(circuit, start, dtype, backend, mesh, at_once)
-    _explain_nan(tensor, lambda: state(circuit, initial_state=start, backend=backend, mesh=mesh))
+        if callable(circuit):
+            point = _checked_parameters(parameters)
+            make, qubits, dtype = _traced(circuit, point, start)
+        else:
+            check_circuit(circuit)
+            if parameters is not None:
+                raise TypeError(
+                    "geometric_tensor got parameters, and a Circuit that is already built. Pass "
+                    "the function that builds it, as in geometric_tensor(make_circuit, parameters)."
+                )
+            qubits, dtype = circuit.num_wires, precision_of(circuit._gates, start)
+            point = circuit._gates._angles.flat(jnp.finfo(dtype).dtype)
+            make = jax.tree_util.Partial(Circuit.with_angles, circuit)
+        count = sum(x.size * (1 + jnp.iscomplexobj(x)) for x in jax.tree.leaves(point))
+        at_once = count * dtype.itemsize << qubits <= _TANGENTS_SHARE * available_bytes(mesh)
+        tensor = _geometric_tensor(make, point, start, backend, mesh, at_once)
+
+    def run_plainly() -> jax.Array:
+        built = circuit(parameters) if callable(circuit) else circuit
+        return state(built, initial_state=start, backend=backend, mesh=mesh)
+
+    _explain_nan(tensor, run_plainly)
     return tensor
+
+
+def _checked_parameters(parameters: PyTree) -> PyTree:
+    if not (leaves := jax.tree.leaves(parameters)):
+        raise TypeError(
+            f"geometric_tensor got a function, and parameters={parameters!r}. Give the numbers to "
+            "call it with, as in geometric_tensor(make_circuit, parameters)."
+        )
+    for leaf in leaves:
+        if not eqx.is_inexact_array_like(leaf):
+            raise TypeError(
+                f"geometric_tensor got the parameter {leaf!r}, which has no derivative. Give "
+                "floats, and let the function close over everything else."
+            )
+    return jax.tree.map(lambda leaf: to_leaf(as_array(leaf)), parameters)
+
+
+def _traced(
+    make_circuit: Callable[[PyTree], Circuit], parameters: PyTree, start: Array | None
+) -> tuple[Hoisted, int, np.dtype]:
+    """The function in a form that `jit` can cache, and its circuit's width and precision."""
+    found = []
+
+    def checked(parameters: PyTree) -> Circuit:
+        check_circuit(circuit := make_circuit(parameters))
+        found.append((circuit.num_wires, precision_of(circuit._gates, start)))
+        return circuit
+
+    return hoist(checked, parameters), *found[0]
 
 
 def _explain_nan(result: jax.Array, run_plainly: Callable[[], object]) -> None:
@@ -77,29 +140,38 @@ def _explain_nan(result: jax.Array, run_plainly: Callable[[], object]) -> None:
         run_plainly()
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnames=["backend", "mesh", "at_once"])
 def _geometric_tensor(
-    circuit: Circuit,
+    make_circuit: Callable[[PyTree], Circuit],
+    parameters: PyTree,
     start: jax.Array | None,
-    dtype: np.dtype,
     backend: BackendName,
     mesh: Mesh | None,
     at_once: bool,
 ) -> jax.Array:
-    def state_at(angles: jax.Array) -> jax.Array:
-        moved = circuit.with_angles(angles)
-        return state(moved, initial_state=start, backend=backend, mesh=mesh, gradient="forward")
+    def state_at(parameters: PyTree) -> jax.Array:
+        circuit = make_circuit(parameters)
+        return state(circuit, initial_state=start, backend=backend, mesh=mesh, gradient="forward")
 
-    angles = circuit._gates._angles.flat(jnp.finfo(dtype).dtype)
-    directions = jnp.eye(len(angles), dtype=angles.dtype)
-    psi, push = jax.linearize(state_at, angles)
+    def as_reals(leaf: jax.Array) -> jax.Array:
+        return jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
+
+    def from_reals(reals: jax.Array, leaf: jax.Array) -> jax.Array:
+        return jax.lax.complex(*reals) if jnp.iscomplexobj(leaf) else reals
+
+    flat, unravel = ravel_pytree(jax.tree.map(as_reals, parameters))
+    directions = jnp.eye(len(flat), dtype=flat.dtype)
+    psi, push_tree = jax.linearize(state_at, parameters)
+
+    def push(direction: jax.Array) -> jax.Array:
+        return push_tree(jax.tree.map(from_reals, unravel(direction), parameters))
 
     def across(direction: jax.Array) -> jax.Array:
         """The state's tangent, less its part along the state."""
         tangent = push(direction)
         return tangent - jnp.vdot(psi, tangent, precision=HIGHEST) * psi
 
-    if at_once or not len(angles):
+    if at_once or not len(flat):
         # Real products take fewer operations here, and XLA's are faster.
         tangents = jax.vmap(across)(directions)
         real, imaginary = tangents.real, tangents.imag
@@ -109,8 +181,8 @@ def _geometric_tensor(
 
     @jax.checkpoint
     def column(direction: jax.Array) -> jax.Array:
-        bra, pull = across(direction).conj(), jax.linear_transpose(push, angles)
+        bra, pull = across(direction).conj(), jax.linear_transpose(push, flat)
         (parts,) = jax.vmap(pull)(jnp.stack([bra, 1j * bra]))
-        return jax.lax.complex(*parts)
+        return jax.lax.complex(*parts).astype(psi.dtype)
 
     return jax.lax.map(column, directions).T

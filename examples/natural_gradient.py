@@ -27,8 +27,7 @@ def ansatz(parameters):
 
 
 def metric(parameters):
-    jacobian = jax.jacfwd(lambda p: ansatz(p).angles)(parameters)
-    return jacobian.T @ qc.geometric_tensor(ansatz(parameters)).real @ jacobian
+    return qc.geometric_tensor(ansatz, parameters).real
 
 
 def descend(natural, rate):

@@ -21,7 +21,7 @@ def metric_tensor(
     if not places:
         raise TypeError(
             "metric_tensor found no argument to differentiate. Pass qml.numpy arrays, or under "
-            "JAX call qc.geometric_tensor on the circuit from interop.from_pennylane."
+            "JAX call qc.geometric_tensor on a function that uses interop.from_pennylane."
         )
     lowering = Lowering(())
 
