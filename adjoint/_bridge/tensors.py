@@ -28,7 +28,8 @@ def to_jax(array: torch.Tensor | ArrayLike) -> ArrayLike:
     if not isinstance(array, torch.Tensor):
         return array
     copy = array.detach().clone(memory_format=torch.contiguous_format)
-    return jnp.from_dlpack(copy.resolve_conj().resolve_neg())
+    with torch.cuda.device_of(copy):  # PyTorch exports a CUDA tensor only from the current device
+        return jnp.from_dlpack(copy.resolve_conj().resolve_neg())
 
 
 def to_torch(array: jax.Array, device: torch.device) -> torch.Tensor:

@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
+from adjoint._bridge.tensors import to_jax  # noqa: E402
 from adjoint.torch import Module, wrap  # noqa: E402
 
 Z = qc.PauliSum([1.0], ["Z0"])
@@ -266,3 +267,28 @@ def test_a_failed_solve_raises():
 
     with pytest.raises(Exception, match="max_steps"):
         wrap(blow_up)(torch.ones((), requires_grad=True))
+
+
+def test_a_tensor_is_exported_with_its_own_card_selected(monkeypatch):
+    """A CPU tensor stands in for one on `cuda:1`, and a list for PyTorch's current device."""
+    current = [0]
+
+    def exchange(index):
+        previous, current[0] = current[0], index
+        return previous
+
+    class OnSecondCard(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 1
+
+        def __dlpack__(self, **options):
+            if current != [1]:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return self.as_subclass(torch.Tensor).__dlpack__(**options)
+
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    assert to_jax(torch.tensor([1.0, 2.0]).as_subclass(OnSecondCard)).tolist() == [1, 2]
+    assert current == [0]
