@@ -18,6 +18,7 @@ from pennylane.tape import QuantumScript
 from pennylane.typing import Result, ResultBatch, TensorLike
 
 from . import tape_derivatives as derivatives
+from .hadamard_tests import split_generators
 from .lowering import SAME_GATES, can_lower
 from .metric import metric_tensor
 from .seeds import Seed, Seeds
@@ -34,6 +35,21 @@ def _expand_batch_of_shots(
 ) -> tuple[Sequence[QuantumScript], Callable[[ResultBatch], Result]]:
     if tape.shots:
         return qml.transforms.broadcast_expand(tape)
+    return [tape], preprocess.null_postprocessing
+
+
+@qml.transform
+@qml.QueuingManager.stop_recording()
+def _evolutions_as_exponentials(
+    tape: QuantumScript,
+) -> tuple[Sequence[QuantumScript], Callable[[ResultBatch], Result]]:
+    """PennyLane fails to convert `evolve` to NumPy if its generator has coefficients."""
+    fails = [type(op) is qml.ops.Evolution and bool(op.base.data) for op in tape.operations]
+    if any(fails):
+        pairs = zip(tape.operations, fails, strict=True)
+        tape = tape.copy(
+            operations=[qml.ops.Exp(op.base, op.coeff) if bad else op for op, bad in pairs]
+        )
     return [tape], preprocess.null_postprocessing
 
 
@@ -122,6 +138,7 @@ class AdjointQubit(qml.devices.Device):
     ) -> qml.CompilePipeline:
         config = execution_config or ExecutionConfig()
         program = qml.CompilePipeline()
+        program.add_transform(split_generators)
         program.add_transform(qml.defer_measurements, allow_postselect=False)
         program.add_transform(
             preprocess.decompose,
@@ -138,6 +155,8 @@ class AdjointQubit(qml.devices.Device):
             preprocess.validate_measurements, sample_measurements=_can_sample, name=self.name
         )
         program.add_transform(_expand_batch_of_shots)
+        if config.convert_to_numpy and not config.use_device_gradient:
+            program.add_transform(_evolutions_as_exponentials)
         if config.gradient_method == "device":
             program.add_transform(qml.transforms.broadcast_expand)
         if config.gradient_method in ("adjoint", "backprop", "device"):

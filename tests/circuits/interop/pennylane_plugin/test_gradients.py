@@ -193,6 +193,29 @@ def test_the_metric_tensor_in_shared_parameters():
     np.testing.assert_allclose(found(weights), expected(weights), atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:Operator Evolution does not define a decomposition")
+def test_the_fisher_information_of_generators_that_are_not_unitary():
+    def fisher(device, last_gate):
+        def circuit(weights):
+            qml.RY(weights[0], 0)
+            qml.IsingXX(0.6, [0, 1])
+            qml.evolve(0.5 * (qml.Z(0) + qml.Z(1)), weights[1])
+            last_gate(weights[2])
+            return qml.expval(qml.Z(0))
+
+        node = qml.QNode(circuit, qml.device(device, wires=3))
+        return qml.gradients.quantum_fisher(node)(qml.numpy.array([0.4, -0.9, 0.3]))
+
+    def drive(time):
+        qml.evolve(0.3 * (qml.X(0) + qml.X(1)), time)
+
+    expected = fisher("default.qubit", drive)
+    assert abs(expected[1, 2]) > 0.01
+    np.testing.assert_allclose(fisher("adjoint.qubit", drive), expected, atol=1e-12)
+    with pytest.raises(qml.exceptions.DeviceError, match=r"Use device\.metric_tensor"):
+        fisher("adjoint.qubit", lambda angle: qml.CRX(angle, [0, 1]))
+
+
 @pytest.mark.slow
 @needs_jax_interface
 def test_pulses_and_their_gradients():
