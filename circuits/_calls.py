@@ -18,6 +18,7 @@ from ._dispatch.backend import BackendName, choose_backend
 from ._gates.circuit import Circuit
 from ._gates.gate import Gate
 from ._gates.layers import as_rounds
+from ._gates.rounded_inputs import check_rounding
 from ._measure.measurements import (
     Counts,
     DensityMatrix,
@@ -84,7 +85,7 @@ def trajectory(
     the axis of steps. Measurements do not disturb the state, and a gradient keeps no state for
     any step. The options are those of `measure`.
     """
-    xs, length = as_rounds("trajectory", "xs", xs)
+    stacks, length = as_rounds("trajectory", "xs", xs)
 
     def checked(x: PyTree) -> Circuit:
         check_circuit(step := make_step(x))
@@ -95,8 +96,9 @@ def trajectory(
             )
         return step
 
-    stacked, shared = vmap_apart(checked, xs, length)
-    steps = RepeatedGates(stacked._gates, shared._gates, length)
+    stacked, shared = vmap_apart(checked, stacks, length)
+    gates = check_rounding("trajectory", make_step, xs, stacks, stacked._gates)
+    steps = RepeatedGates(gates, shared._gates, length)
     return _measure(shared, steps, measurements, key, initial_state, backend, mesh, gradient)
 
 

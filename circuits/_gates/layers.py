@@ -13,6 +13,7 @@ from .._base.arrays import Numbers, as_array, to_leaf
 from .._base.checks import Wires, check_angles, is_integer, listed
 from .gate import Gate, Gates, join
 from .parameters import Parameters
+from .rounded_inputs import check_rounding
 
 
 def layer(
@@ -62,10 +63,11 @@ def repeat(make_layer: Callable[[PyTree], Gates], angles: PyTree) -> Gate:
 
     `angles` is an array or a pytree of arrays. `make_layer` returns gates or a circuit.
     """
-    angles, rounds = as_rounds("repeat", "angles", angles)
+    stacks, rounds = as_rounds("repeat", "angles", angles)
     if rounds == 0:
         return join([])
-    stacked = jax.vmap(lambda one: join(make_layer(one)))(angles)
+    stacked = jax.vmap(lambda one: join(make_layer(one)))(stacks)
+    stacked = check_rounding("repeat", make_layer, angles, stacks, stacked)
     for piece in stacked._angles.pieces:
         check_angles("repeat", piece)
     return Gate(

@@ -65,7 +65,8 @@ class Parameters:
     @property
     def fixed(self) -> list[np.dtype]:
         """The dtypes of the pieces that have a precision of their own."""
-        return [dtype for dtype in map(_precision_of, self.pieces) if dtype is not None]
+        dtypes = (dtype for dtype in map(_precision_of, self.pieces) if dtype is not None)
+        return [np.dtype(jax.dtypes.canonicalize_dtype(dtype)) for dtype in dtypes]
 
     @property
     @mixed_dtypes()

@@ -33,6 +33,8 @@ class PaddedBlocks:
     """These two have a row for each angle, as `part_entries` takes them."""
     plans: PackedPlans
     qubits: int = dataclasses.field(metadata={"static": True})
+    is_deep: bool = dataclasses.field(metadata={"static": True})
+    """Whether the circuit is long enough for its rounding errors to need a check."""
     matrix_count = 0
 
     @property

@@ -27,6 +27,7 @@ from .._measure.padded import pad_measurements
 from .._plan.blocks import blocks_of
 from .execute import check_call, precision_of
 from .gate_run import PaddedBlocks
+from .rounding import is_deep
 
 _FEWEST_ROWS = 256
 _MOST_MATRIX_ENTRIES = 1 << 16
@@ -84,7 +85,7 @@ def pad_call(
     by_row = regroup(angles.pieces, angles.order[positions], places, [((rows,), real)])
     return PaddedCall(
         Gate(preparations, Parameters(by_row), None, gates._payloads),
-        PaddedBlocks(scales, table, plans, qubits),
+        PaddedBlocks(scales, table, plans, qubits, is_deep(len(gates._operations), dtype)),
         *pad_measurements(kernel, measurements, qubits, dtype),
     )
 

@@ -31,6 +31,7 @@ from .gate_run import PaddedBlocks
 from .gate_segments import gate_segments
 from .pulse import Pulse
 from .repeated import RepeatedGates, in_steps
+from .rounding import WithNorm, drift_faults, is_deep
 
 # A Jacobian keeps about this much in costates at once, but never fewer than share an undo.
 _COSTATE_BYTES = 16 << 20
@@ -72,10 +73,13 @@ def run_program(
     segments, faults = gate_segments(register, gates, state_like, start is None, padded)
     if isinstance(register, ShardedRegister) and start is None:
         start = register.prepare(jnp.ones(1, dtype), ())
-    results, reports = _run_segments(
-        register, state_like, segments, start, measurements, key, gradient
+    deep = padded.is_deep if padded else is_deep(len(gates._operations), dtype)
+    program = _measured(register, state_like, segments, measurements, key)
+    ((*reports, of_drawn), of_exact), norm = _sweep(
+        register, state_like, program, start, gradient, deep
     )
-    return results, _angle_faults(dtype, gates) + faults + _solve_faults(reports)
+    faults = _angle_faults(dtype, gates) + faults + _solve_faults(reports)
+    return _in_order(measurements, of_exact, of_drawn), faults + drift_faults(norm, gates._angles)
 
 
 def _run_steps(
@@ -100,10 +104,34 @@ def _run_steps(
         check_key(key)
         keys = jax.random.split(key, steps.length)
     program, faults = steps.scan(step, keys)
+    deep = is_deep(steps.length * len(steps.shared._operations), state_like.dtype)
+    (*reports, of_drawn, of_exact), norm = _sweep(
+        register, state_like, program, start, gradient, deep
+    )
+    faults += _solve_faults(reports)
+    faults += drift_faults(norm, steps.stacked._angles, steps.shared._angles, steps.length)
+    return _in_order(measurements, of_exact, of_drawn), faults
+
+
+def _sweep(
+    register: Register,
+    state_like: jax.ShapeDtypeStruct,
+    program: Segment,
+    start: jax.Array | None,
+    gradient: Gradient,
+    with_norm: bool,
+) -> tuple[PyTree, jax.Array | None]:
+    """What the program observed, and if asked for, the norm of its final state."""
+    program = WithNorm(program, register) if with_norm else program
     chunk = _costates_at_once(register, state_like)
-    _, (*reports, of_drawn, of_exact) = sweep(program, start, chunk=chunk, gradient=gradient)
-    results = [(of_exact if one.shots is None else of_drawn).pop(0) for one in measurements]
-    return results, faults + _solve_faults(reports)
+    _, observed = sweep(program, start, chunk=chunk, gradient=gradient)
+    return observed if with_norm else (observed, None)
+
+
+def _in_order(
+    measurements: Sequence[Measurement], of_exact: list[Result], of_drawn: list[Result]
+) -> list[Result]:
+    return [(of_exact if one.shots is None else of_drawn).pop(0) for one in measurements]
 
 
 def _by_shots(measurements: Sequence[Measurement]) -> tuple[list[Measurement], list[Measurement]]:
@@ -138,27 +166,20 @@ def _angle_faults(dtype: np.dtype, gates: Gate) -> list[Fault]:
     return angle_faults(dtype, jax.lax.stop_gradient(angles))
 
 
-def _run_segments(
+def _measured(
     register: Register,
     state_like: jax.ShapeDtypeStruct,
     segments: Sequence[Segment],
-    start: jax.Array | None,
     measurements: Sequence[Measurement],
     key: jax.Array | None,
-    gradient: Gradient,
-) -> tuple[list[Result], list[PyTree]]:
-    """Each measurement's result after the segments, and what each segment observed."""
+) -> Segment:
+    """The segments, then the measurements with shots, and then the exact ones."""
     exact, drawn = _by_shots(measurements)
     before = Chain((*segments, _observer(register, state_like, _Draw, drawn_results, (drawn, key))))
-    program: Segment
     lone = _lone_sum(exact, state_like.dtype)
     if lone is None or isinstance(register, ShardedRegister):
-        program = Chain((before, _observer(register, state_like, Observe, exact_results, exact)))
-    else:
-        program = Energy(before, *lone, register)
-    chunk = _costates_at_once(register, state_like)
-    _, ((*of_gates, of_drawn), of_exact) = sweep(program, start, chunk=chunk, gradient=gradient)
-    return [(of_exact if one.shots is None else of_drawn).pop(0) for one in measurements], of_gates
+        return Chain((before, _observer(register, state_like, Observe, exact_results, exact)))
+    return Energy(before, *lone, register)
 
 
 def _lone_sum(exact: Sequence[Measurement], dtype: DTypeLike) -> tuple[jax.Array, Words] | None:

@@ -185,6 +185,67 @@ def test_times_that_float32_cannot_resolve_are_refused(single):
     assert traced(2.0**14, 2.0**14 + 0.125) == pytest.approx(np.cos(0.25), abs=1e-5)
 
 
+STEPS_BETWEEN_TIMES = {
+    "pulse": lambda rate, t: qc.Evolve([(rate / 2, X)], *t),
+    "angle": lambda rate, t: qc.RX(rate * (t[1] - t[0]), 0),
+}
+
+
+@pytest.mark.parametrize("name", STEPS_BETWEEN_TIMES)
+def test_close_times_for_each_round_are_right_or_refused(single, name):
+    def each_z(rate, edges):
+        def step(times):
+            return qc.Circuit(1, STEPS_BETWEEN_TIMES[name](rate, times))
+
+        return qc.trajectory(step, (edges[:-1], edges[1:]), qc.Expval(Z))
+
+    edges = np.array([0.0, 0.7, 1.4, 2.1])
+    assert_close(each_z(1.0, edges + 3), np.cos(edges[1:]), 1e-5)
+    with pytest.raises(ValueError, match="input of trajectory to float32 changes"):
+        each_z(1.0, edges + 1e6)
+    with pytest.raises(ValueError, match="input of repeat to float32 changes"):
+        qc.repeat(lambda t: STEPS_BETWEEN_TIMES[name](1e9, t), ([1e-3], [1e-3 + 0.7e-9]))
+    assert all_nan(jax.jit(lambda rate: each_z(rate, edges + 1e6))(1.0))
+
+
+def test_close_angles_for_each_round_are_accepted(single):
+    gates = qc.repeat(lambda angle: qc.RX(angle, 0), 0.1 + np.array([0, 1e-8, 2e-8]))
+    assert z_after(gates) == pytest.approx(np.cos(0.3), abs=1e-6)
+
+
+@jax.jit
+def _last_z_and_slope(angles):
+    def z(angles):
+        def step(angle):
+            return qc.Circuit(1, qc.layer(qc.RX, angle, wires=[0] * 60))
+
+        return qc.trajectory(step, angles, qc.Expval(Z))[-1]
+
+    value, gradient = jax.value_and_grad(z)(angles)
+    return value, gradient[0] / 60
+
+
+def test_600_000_gates_in_single_precision_are_right_or_refused(single):
+    rng = np.random.default_rng(0)
+    for angle in np.float32([1e-4, *rng.uniform(0, 3, 8)]):
+        found, total = _last_z_and_slope(np.full(10_000, angle)), 600_000 * float(angle)
+        if not all_nan(found):
+            assert_close(found, (np.cos(total), -np.sin(total)), 3e-3)
+    angles = np.float32(rng.uniform(-1, 1, 10_000))
+    total = 60 * angles.sum(dtype=float)
+    assert_close(_last_z_and_slope(angles), (np.cos(total), -np.sin(total)), 3e-3)
+
+
+def test_rounding_that_adds_up_is_named(single):
+    """The cosine of a tiny angle rounds to 1, so the norm grows. A large angle is itself rough."""
+    step = qc.Circuit(1, qc.layer(qc.RX, 4e-4, wires=[0] * 60))
+    with pytest.raises(ValueError, match="too many gates for single precision"):
+        qc.trajectory(lambda _: step, np.zeros(10_000), qc.Expval(Z))
+    with pytest.raises(ValueError, match="too many gates for single precision"):
+        z_after([qc.RX(100.1, 0)] * 8192)
+    assert z_after([qc.RX(0.1, 0)] * 8192) == pytest.approx(np.cos(819.2), abs=1e-3)
+
+
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_hamiltonian_that_rounds_to_zero_is_refused_if_it_matters(x64):
     with jax.enable_x64(x64):

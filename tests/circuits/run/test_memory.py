@@ -57,3 +57,14 @@ def test_the_statevectors_that_the_process_holds():
     """XLA's own count leaves out whatever the kernel allocates."""
     states = subprocess.check_output([sys.executable, "-c", _PEAK], text=True)
     assert float(states) == pytest.approx(2, abs=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_checking_the_rounding_of_a_deep_circuit_holds_no_further_state():
+    def energy(angles):
+        return qc.expval(qc.hardware_efficient(angles), qc.PauliSum([1.0], ["Z0"]))
+
+    angles = np.zeros((160, 18, 2), np.float32)
+    compiled = jax.jit(jax.value_and_grad(energy)).lower(angles).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2.5 * (8 << 18)
