@@ -1,4 +1,4 @@
-"""The kernel refuses any buffer or index that is out of line. Run these under sanitizers too."""
+"""The kernel refuses any buffer or index that is out of line. `.ci/sanitize` runs these too."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from adjoint.circuits.native._encoding import as_operand, encode
 from adjoint.circuits.native._tiling import plan_tiles
 from adjoint.circuits.native.backend import find_kernel
 
-from ..random_inputs import circuit_of, random_ops
+from ..random_inputs import circuit_of, complex_normal, random_ops
 
 QUBITS = 7
 SIZE = 2**QUBITS
@@ -71,6 +71,7 @@ REAL = np.float64
         (lambda: backward(vector_bytes=128), "vector width"),
         (lambda: backward(PLAN[:-1]), "ends early|past the plan"),
         (lambda: backward([*PLAN, 0]), "left over"),
+        (lambda: backward([QUBITS, BLOCKS.entry_count - 4, *PLAN[2:]]), "past the end"),
         (lambda: call("adjoint_forward", [(1, 0), (1, 2)], [(1, 4)], [2, 0, 0]), "differ in shape"),
         (lambda: call("adjoint_forward", [(1, 0)] * 3, [(1, 4)] * 3, [2, 0, 0]), "whole sets"),
         (lambda: call("adjoint_forward", [(1, 0)], [(1, 4)], [63, 0, 0]), "too many qubits"),
@@ -97,18 +98,51 @@ def test_bad_calls_are_refused(attempt, message):
         attempt()
 
 
+GUARD = 64
+
+
+def trespasses(encoded, entry_count=BLOCKS.entry_count):
+    """Whether a sweep reads or writes outside its own sample's rows, or past the entries.
+
+    Two equal samples lie between samples of NaN, with one of zeros between them. A stray read
+    brings in a NaN or makes the two differ, and a stray write leaves a mark among the zeros.
+    """
+    rng = np.random.default_rng(0)
+    entries = np.full((1, BLOCKS.entry_count + GUARD), np.nan, complex)
+    entries[0, :entry_count] = np.exp(1j * rng.uniform(-1, 1, entry_count)) / 2
+    samples = np.array([[np.nan], [1], [0], [1], [np.nan]])
+    state, costates = (samples * complex_normal(rng, 1, size) for size in (SIZE, 2 * SIZE))
+    shapes = state.shape, costates.shape, (len(samples), 2 * entries.size)
+    handler = jax.ffi.ffi_call(
+        "adjoint_backward", [jax.ShapeDtypeStruct(s, complex) for s in shapes]
+    )
+    found = handler(
+        as_operand(encoded), entries, state, costates, vector_bytes=np.int64(WIDTH), to_start=True
+    )
+    _, first, zeros, second, _ = np.concatenate(found, axis=1)
+    past_the_entries = np.reshape(found[2], (2 * len(samples), -1))[:, -GUARD:]
+    return not np.array_equal(first, second) or zeros.any() or past_the_entries.any()
+
+
+def test_the_guards_show_a_read_past_the_entries():
+    assert not trespasses(PLAN)
+    assert trespasses(PLAN, BLOCKS.entry_count - 4)
+
+
 def test_a_corrupted_plan_is_refused_or_stays_in_bounds():
-    rng, messages = np.random.default_rng(0), []
-    for _ in range(120):
+    rng, messages, accepted = np.random.default_rng(0), [], 0
+    for _ in range(300):
         encoded = PLAN.copy()
         place = rng.integers(len(encoded))
         encoded[place] = rng.choice(
             [-1, 0, 2**62, encoded[place] + 1, encoded[place] ^ 1 << rng.integers(9)]
         )
         try:
-            backward(encoded)
+            assert not trespasses(encoded), f"number {place} of the plan is {encoded[place]}"
+            accepted += encoded[place] != PLAN[place]
         except REFUSAL as error:
             messages.append(str(error))
+    assert accepted > 10
     assert len(set(messages)) > 10
     assert all("INVALID_ARGUMENT: adjoint kernel" in message for message in messages)
 
