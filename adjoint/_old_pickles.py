@@ -1,9 +1,9 @@
-"""Opens the pickles of version 0.1.0, which named private modules and held private classes.
+"""Opens the pickles of version 0.1.0, which refer to private modules and classes by name.
 
-Python asks the finder below only for a module that it could not find, and gets one made up on the
-spot. In it, an old name stands for today's export, for the class of one of today's kinds, or for
-a bare record. `pickle` then hands each object its old attributes, which are rewritten as format 1
-and go to the loaders that all later pickles use. So a private class can be renamed freely.
+Those modules no longer exist. When Python fails to import one, the finder below supplies a
+stand-in. There each old name leads to today's public object, to today's class, or to an empty
+record. `pickle` then gives each object its old attributes. They are converted to format 1, and
+passed to the same loaders as any later pickle. So a private class can be renamed freely.
 """
 
 import functools

@@ -42,10 +42,12 @@ def check_mesh(mesh: object) -> None:
 
 
 def batch_over_devices(fn: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:
-    """Turn `fn(share, *shared)` into a function of a whole batch, with a share on each device.
+    """Split a batch among the devices of `mesh`, and run `fn` on each device's share.
 
-    The arrays of `share`, and of the result, lead with the batch axis, as for a function from
-    `jax.vmap` or for `solve(batch=True)`. Gradients of `shared` are summed over the devices.
+    `fn(share, *shared)` takes a part of the batch, and further arguments that every device gets
+    whole. The first axis of each array in `share`, and in the result, is the batch axis, as for a
+    function from `jax.vmap` or for `solve(batch=True)`. The returned function takes the whole batch
+    in place of `share`. Gradients with respect to `shared` are summed over the devices.
     """
     check_mesh(mesh)
     split = PartitionSpec(mesh.axis_names)
@@ -69,9 +71,10 @@ def batch_over_devices(fn: Callable[..., PyTree], mesh: Mesh) -> Callable[..., P
 
 
 def jacobian_over_devices(fn: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:
-    """As `jax.jacrev(fn)`, with the rows shared among the devices. `fn` returns real arrays.
+    """Like `jax.jacrev(fn)`, but the devices of `mesh` each compute some of the rows.
 
-    Each device runs `fn` forward, and then sweeps back for its own rows alone.
+    `fn` must return real arrays. Each device runs `fn` forward once, and then backward for its own
+    rows.
     """
     check_mesh(mesh)
 

@@ -1,6 +1,7 @@
-"""Pickles that outlive a rename: each holds the name of a kind, a format number and plain data.
+"""Pickles that still open after a class is renamed or moved.
 
-The kinds are listed in each package's own `_pickling.py`. Their names and their data are a file
+A pickle holds no class path. It holds a fixed name, called its kind, a format number, and plain
+data. Each package lists its kinds in its own `_pickling.py`. Those names and their data are a file
 format: to change what a key means, raise `FORMAT`, and have `unpickle` upgrade the older data.
 """
 

@@ -25,12 +25,12 @@ _KIND = "adjoint.torch.Module"
 
 
 def wrap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`fn`, taking and returning tensors, and differentiated by a `torch.autograd.Function`.
+    """Turn a JAX function into one that takes and returns tensors, and that PyTorch can train.
 
-    Arguments and results may be nested dicts, tuples and lists. `fn` is compiled as by `jax.jit`:
-    tensors, arrays and Python floats are traced, and any other argument is a constant whose
-    every new value compiles again. A float64 or complex128 argument turns on JAX's 64-bit mode
-    for that call.
+    Arguments and results may be nested dicts, tuples and lists. `fn` is compiled as by `jax.jit`.
+    Tensors, arrays and Python floats are traced. Any other argument is treated as a constant, so
+    each new value of it compiles `fn` again. A float64 or complex128 argument turns on JAX's 64-bit
+    mode for that call.
     """
     if not callable(fn):
         raise TypeError(f"wrap takes a JAX function, but got {fn!r}.")

@@ -57,12 +57,20 @@ def measure(
     mesh: Mesh | None = None,
     gradient: Gradient = "adjoint",
 ) -> PyTree:
-    """Take any pytree of measurements, such as `Expval(H)` and `Probs([0])`, to their results.
+    """Run a circuit once, and return several measurements of its final state.
 
-    They share one forward run, and one reverse sweep. `key` is needed if any has shots.
-    `initial_state` is flat and normalised, and defaults to |0...0>. `backend` is `"auto"`,
-    `"native"` or `"xla"`. With `mesh`, the state is split over that mesh's devices.
-    `gradient="forward"` also allows `jax.jvp` and `jax.jacfwd`, but takes no shots.
+    All the measurements share one forward run, and their gradient takes one reverse sweep.
+
+    Args:
+        measurements: A measurement such as `Expval(H)` or `Probs([0])`, or any pytree of them. The
+            results come back in the same structure.
+        key: A `jax.random.key`. It is needed if any measurement has shots.
+        initial_state: A flat, normalised statevector to start from, in place of |0...0>.
+        backend: `"native"` for the compiled kernel, `"xla"` for plain JAX operations, or `"auto"`
+            for the kernel wherever it is available.
+        mesh: A `jax.sharding.Mesh` whose devices each hold a part of the state.
+        gradient: `"adjoint"` allows reverse mode. `"forward"` also allows `jax.jvp` and
+            `jax.jacfwd`, but no measurement may then have shots.
     """
     check_circuit(circuit)
     return _measure(circuit, None, measurements, key, initial_state, backend, mesh, gradient)
@@ -81,9 +89,13 @@ def trajectory(
 ) -> PyTree:
     """Run the circuits `make_step(xs[0])`, `make_step(xs[1])` and so on, and measure after each.
 
-    `xs` is an array or a pytree of arrays, and `make_step` is traced once. Each result leads with
-    the axis of steps. Measurements do not disturb the state, and a gradient keeps no state for
-    any step. The options are those of `measure`.
+    Each step continues from the state that the last one left, and measuring does not disturb that
+    state. `xs` is an array, or a pytree of arrays, with one entry for each step along its first
+    axis. Every result has that axis too.
+
+    The steps run as a loop, so `make_step` must return the same gates each time, with only their
+    numbers changed. The gradient stores no state for any step. The other arguments are as for
+    `measure`.
     """
     stacks, length = as_rounds("trajectory", "xs", xs)
 
@@ -174,10 +186,11 @@ def expval(
     key: jax.Array | None = None,
     **options: Unpack[RunOptions],
 ) -> PyTree:
-    """The expectation of an observable, or of each in a pytree of them.
+    """The expectation value of an observable, or of each observable in a pytree.
 
-    With `shots` and `key` it is an estimate, which has no gradient. A list of shot counts
-    splits one draw, and gives a tuple of estimates. `options` are as for `measure`.
+    With `shots` and `key`, the result is estimated from that many samples, and has no gradient. A
+    list of shot counts, like PennyLane's shot vector, gives a tuple with an estimate for each
+    count. `options` are the keyword arguments of `measure`.
     """
     wanted = jax.tree.map(lambda one: Expval(one, shots=shots), observables, is_leaf=_is_measurable)
     return measure(circuit, wanted, key=key, **options)
@@ -191,7 +204,7 @@ def var(
     key: jax.Array | None = None,
     **options: Unpack[RunOptions],
 ) -> PyTree:
-    """The variance of an observable, or of each in a pytree of them. Otherwise as `expval`."""
+    """The variance of an observable, or of each in a pytree. The arguments are as for `expval`."""
     wanted = jax.tree.map(lambda one: Var(one, shots=shots), observables, is_leaf=_is_measurable)
     return measure(circuit, wanted, key=key, **options)
 
@@ -205,28 +218,33 @@ def probs(
     key: jax.Array | None = None,
     **options: Unpack[RunOptions],
 ) -> PyTree:
-    """The probability of each outcome on `wires`, the first of them the most significant bit.
+    """The probability of each basis state of `wires`, which default to all the wires.
 
-    `wires` defaults to all. With `basis` instead, outcomes are that observable's eigenvectors.
+    The first wire is the most significant bit, as in PennyLane. Give an observable as `basis`, in
+    place of `wires`, for the probability of each of its eigenvectors. `shots`, `key` and `options`
+    are as for `expval`.
     """
     return measure(circuit, Probs(wires, basis=basis, shots=shots), key=key, **options)
 
 
 def state(circuit: Circuit, **options: Unpack[RunOptions]) -> jax.Array:
-    """The final statevector, flat."""
+    """The final statevector, as a flat array in which wire 0 is the most significant bit."""
     return measure(circuit, State(), **options)
 
 
 def density_matrix(circuit: Circuit, wires: Wires, **options: Unpack[RunOptions]) -> jax.Array:
-    """The reduced state of `wires`, the first of them its most significant bit."""
+    """The reduced density matrix of `wires`. The first of them is the most significant bit."""
     return measure(circuit, DensityMatrix(wires), **options)
 
 
 def overlap(
     circuit: Circuit, target: Numbers | Circuit, **options: Unpack[RunOptions]
 ) -> jax.Array:
-    """The complex number `<target|state>`. `target` is a flat and normalised state, or a circuit,
-    which runs with the same `options`."""
+    """The inner product `<target|state>` with the circuit's final state, as a complex number.
+
+    `target` is a flat, normalised statevector. It may also be a second circuit, which is run with
+    the same `options`.
+    """
     if isinstance(target, Circuit):
         if isinstance(circuit, Circuit) and target.num_wires != circuit.num_wires:
             raise ValueError(
@@ -246,7 +264,10 @@ def sample(
     basis: Observable | None = None,
     **options: Unpack[RunOptions],
 ) -> PyTree:
-    """Bits of shape `(shots, wires)`, or with `basis` an eigenvalue of it for each shot."""
+    """Draw `shots` samples of `wires`, as an array of bits with a row for each shot.
+
+    Give an observable as `basis`, in place of `wires`, to get one of its eigenvalues for each shot.
+    """
     return measure(circuit, Sample(wires, basis=basis, shots=shots), key=key, **options)
 
 
@@ -259,5 +280,9 @@ def counts(
     basis: Observable | None = None,
     **options: Unpack[RunOptions],
 ) -> PyTree:
-    """How often each outcome comes up in `sample` with the same key, in the order of `probs`."""
+    """Draw `shots` samples of `wires`, and count how often each outcome comes up.
+
+    The result is an array in the order of `probs`, and not a dict as in PennyLane. With the same
+    key, it counts the very samples that `sample` returns.
+    """
     return measure(circuit, Counts(wires, basis=basis, shots=shots), key=key, **options)

@@ -31,7 +31,7 @@ _TANGENTS_SHARE = 1 / 8
 def unitary(
     circuit: Circuit, *, backend: BackendName = "auto", gradient: Gradient = "adjoint"
 ) -> jax.Array:
-    """The circuit's matrix, whose column `k` is the state that it makes from basis state `k`."""
+    """The circuit's unitary matrix. Column `k` is the state that it makes from basis state `k`."""
     check_circuit(circuit)
     if prepared := [op.type.name for op in circuit._gates._operations if op.type.prepares]:
         raise ValueError(

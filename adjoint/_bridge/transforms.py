@@ -1,4 +1,4 @@
-"""JAX's transforms of a flat function. They nest, and equal ones share their compiled programs."""
+"""JAX's transforms as objects that compare by value, so that equal ones compile only once."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
-"""The one reverse pass.
+"""The reverse pass that ODEs and circuits share.
 
-`Segment` is the protocol, `sweep` makes a segment a `jax.custom_vjp`, and the combinators build
-segments from segments.
+A `Segment` is a step with a forward and a backward method. `sweep` runs one and tells JAX to
+differentiate it by that backward method. `Chain` and `Scan` build larger segments from smaller
+ones.
 """

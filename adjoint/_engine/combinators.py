@@ -1,4 +1,4 @@
-"""Segments made of segments: in sequence, and in a loop."""
+"""`Chain` runs segments in sequence, and `Scan` runs one segment in a loop."""
 
 import functools
 from collections.abc import Callable

@@ -1,9 +1,12 @@
-"""A program's derivatives of every order, as one primitive that stores no states.
+"""Forward-mode and higher derivatives of a sweep, as one JAX primitive that stores no states.
 
-With inputs x, outputs F(x) and their cotangent c, let z = (x, c) and φ(z) = Re c·F(x). The gradient
-of φ is the backward pass and the outputs, side by side. The primitive is that gradient's tangent
-along some directions in z. Derivatives of φ are symmetric, so its transpose is itself, with the
-cotangent in the place of one direction. Its tangent is itself with one direction more.
+Let a program have inputs x and outputs F(x), and let c be the outputs' cotangent. Define the scalar
+φ(x, c) = Re c·F(x), and write z = (x, c). The gradient of φ in x is what the backward pass returns,
+and its gradient in c is F(x). So every derivative of either pass is a derivative of φ.
+
+The primitive differentiates that gradient along a list of directions in z. Its own tangent is the
+same primitive with one more direction. Mixed partial derivatives are symmetric, so its transpose is
+also the same primitive, with the cotangent in place of one direction.
 """
 
 import dataclasses

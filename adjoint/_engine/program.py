@@ -1,4 +1,4 @@
-"""A segment and its first state as functions of flat lists of arrays, as JAX's rules want them."""
+"""Flattens a segment and its initial state into the lists of arrays that JAX's rules take."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
-"""JAX's settings, as a call found them. JAX traces derivative rules later, outside any `with`
-around that call."""
+"""Records JAX's settings at the time of a call, so that its derivative rules can restore them.
+
+JAX traces those rules later, when any `with` block around the call has already ended.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Users' numbers as arrays: known or traced, and of a fixed precision or not."""
+"""Converts users' numbers to arrays, and keeps known values in NumPy where that saves tracing."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

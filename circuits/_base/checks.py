@@ -1,4 +1,8 @@
-"""Checks on input. A known value raises at once; a traced one gives a `Fault`."""
+"""Checks on input.
+
+A bad value that is known raises at once. A check on a traced value is kept as a `Fault`, which
+raises after the run if its value is known by then, and otherwise makes the results NaN.
+"""
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence

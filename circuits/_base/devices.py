@@ -1,4 +1,4 @@
-"""The devices of a mesh, as the highest bits of a state's index."""
+"""Splits a state over a mesh: the highest bits of an amplitude's index choose its device."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,4 @@
-"""Moving amplitudes about by the bits of their index, in arrays of low rank."""
+"""Permutes a state's wires, and applies matrices to them, without an array axis for each wire."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,9 @@
-"""Gates as two primitives, forward and reversed, each of which is also its own tangent.
+"""Two JAX primitives: one applies a run of gates, and the other undoes it for the gradient.
 
-Operands and results are jets, as `Kernel.forward_tangents` defines them, of `call.parts` arrays.
-The engine asks for nothing else of them, and takes all its tangents before it batches.
+The tangent of each is the same primitive on twice as many arrays: the values, and then their
+tangents. Such a list is called a jet (see `Kernel.forward_tangents`), and `call.parts` is its
+length. The primitives need no transpose, since the engine only takes their tangents, and it does so
+before any `vmap`.
 """
 
 import dataclasses

@@ -1,4 +1,7 @@
-"""Kernels' padded plans, packed into the one integer operand that each primitive leads with."""
+"""Packs a kernel's plan into one integer array, so that it can be an operand of a primitive.
+
+A program that takes its plan as an operand can run another circuit without compiling again.
+"""
 
 import dataclasses
 import functools

@@ -28,9 +28,9 @@ Edge = tuple[int, int] | tuple[int, int, ArrayLike] | Sequence[int]
 
 
 def hardware_efficient(angles: Numbers) -> Circuit:
-    """Layers of RY then RZ on every wire, each followed by CNOTs down the line.
+    """A layered circuit: RY and then RZ on every wire, and a CNOT from each wire to the next.
 
-    `angles` has shape `(layers, wires, 2)`.
+    `angles` has the shape `(layers, wires, 2)`.
     """
     angles = check_angles("hardware_efficient", angles)
     if angles.ndim != 3 or angles.shape[2] != 2:
@@ -53,10 +53,13 @@ def qaoa(
     *,
     num_wires: int | None = None,
 ) -> Circuit:
-    """Hadamards, then for each round `IsingZZ(2 gamma weight)` on each edge and `RX(2 beta)`.
+    """The QAOA circuit for MaxCut on a graph, with a round for each of `gammas` and `betas`.
 
-    `graph` is a list of edges `(a, b)` or `(a, b, weight)`, or a NetworkX graph on the nodes
-    0, 1, 2 and so on. `num_wires` defaults to one more than the highest node.
+    It starts with a Hadamard on every wire. Each round applies `IsingZZ(2 * gamma * weight)` to
+    every edge, and then `RX(2 * beta)` to every wire.
+
+    `graph` is a list of edges `(a, b)` or `(a, b, weight)`, or a NetworkX graph on the nodes 0, 1,
+    2 and so on. `num_wires` defaults to one more than the highest node.
     """
     nodes = list(getattr(graph, "nodes", ()))
     edges = listed(graph.edges(data="weight", default=1.0) if hasattr(graph, "edges") else graph)

@@ -21,10 +21,13 @@ class _Printer(Protocol):
 
 @jax.tree_util.register_pytree_node_class
 class Circuit:
-    """`gates`, in order, on the wires 0 to `num_wires - 1`. Wire 0 is the most significant bit.
+    """A sequence of gates on the wires 0 to `num_wires - 1`. Wire 0 is the most significant bit.
 
-    `gates` is a list of gates, which may hold further lists and circuits. The leaves of the
-    pytree are the angles, matrices, prepared states and pulse parameters.
+    `gates` is a list of gates, which may hold further lists and circuits. A circuit only describes
+    the gates: pass it to `expval`, `probs` or `measure` to run it.
+
+    A circuit is immutable, and is a JAX pytree, so it can be an argument of `jit` or `grad`. Its
+    leaves are its angles, matrices, prepared states and pulse parameters.
     """
 
     __slots__ = ("_gates", "_num_wires")
@@ -66,13 +69,15 @@ class Circuit:
 
     @property
     def gates(self) -> tuple[Gate, ...]:
-        """Each gate by itself, with its `name`, `wires` and `parameters`. They make the same
-        circuit again, so a slice or a selection of them makes a part of it."""
+        """The gates one by one, each with its `name`, `wires` and `parameters`.
+
+        Pass a slice or a selection of them to `Circuit` to build a part of this circuit.
+        """
         return self._gates._split()
 
     @property
     def angles(self) -> jax.Array:
-        """Every gate angle, flat, in program order."""
+        """The angles of all the gates, in order, as one flat array."""
         return self._gates._angles.flat()
 
     @property
@@ -93,7 +98,7 @@ class Circuit:
         return found
 
     def with_angles(self, angles: Numbers) -> "Circuit":
-        """The same gates with new `angles`, at a cost that does not grow with their number."""
+        """A copy with new `angles`. For a long circuit, this is much faster than rebuilding it."""
         values, gates = check_angles("with_angles", angles), self._gates
         if jnp.shape(values) != (count := gates._angles.size,):
             raise ValueError(
@@ -108,7 +113,7 @@ class Circuit:
         return Circuit(self._num_wires, self._gates.inverse())
 
     def controlled(self, wires: Wires, values: Sequence[int] | None = None) -> Gate:
-        """The whole circuit as one gate, acting only where `wires` hold `values`."""
+        """The whole circuit as a controlled gate, which acts only where `wires` hold `values`."""
         return self._gates.controlled(wires, values)
 
     def __add__(self, other: Gates) -> "Circuit":

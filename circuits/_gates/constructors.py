@@ -104,10 +104,11 @@ def _angle_names(name: str, matrix: Callable[..., ArrayLike]) -> tuple[str, ...]
 
 
 def define_gate(name: str, matrix: Callable[..., ArrayLike], *, wires: int) -> Callable[..., Gate]:
-    """Make a new type of gate on `wires` wires, from a JAX function of its angles.
+    """Define a new type of gate, from a JAX function that gives its matrix.
 
-    `matrix(*angles)` must be unitary and, as for `jax.jit`, depend on its arguments alone.
-    The result is called like any other gate: angles first, then `wires=`.
+    `matrix(*angles)` must return a unitary matrix, and `wires` is the number of wires that it acts
+    on. As under `jax.jit`, the function must depend on its arguments alone. The result is called
+    like any other gate, with the angles first and then `wires=`, and JAX supplies its derivatives.
     """
     if not is_integer(wires) or not 1 <= wires <= MAX_MATRIX_WIRES:
         raise ValueError(

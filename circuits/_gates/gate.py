@@ -1,4 +1,4 @@
-"""A gate, or a run of gates, with its structure apart from its numbers."""
+"""`Gate`: one or more gates. Their types and wires are static, and their numbers are leaves."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,7 +60,7 @@ class Operations(tuple[Operation, ...]):
 
 @jax.tree_util.register_pytree_node_class
 class Gate:
-    """One gate, or several in a row. Made by `RX`, `CNOT`, `layer` and the like."""
+    """One gate, or several in a row. `RX`, `CNOT`, `layer` and the like each return one."""
 
     __slots__ = ("_angles", "_matrices", "_operations", "_payloads")
 
@@ -93,25 +93,28 @@ class Gate:
 
     @property
     def name(self) -> str:
-        """As in PennyLane: `"RX"`, or once inverted and controlled, `"C(Adjoint(RX))"`."""
+        """Its name in PennyLane, such as `"RX"`, or `"C(Adjoint(RX))"` with both modifiers."""
         op = self._only("name")
         name = f"Adjoint({op.type.name})" if op.inverted else op.type.name
         return f"C({name})" if op.controls else name
 
     @property
     def wires(self) -> tuple[int, ...]:
-        """Those that it acts on, in order. The controls added by `controlled` come first."""
+        """The wires that it acts on, in order. Any controls added by `controlled` come first."""
         return tuple(dict.fromkeys(wire for op in self._operations for wire in op.all_wires))
 
     @property
     def control_values(self) -> tuple[int, ...]:
-        """One for each control added by `controlled`."""
+        """The value, 0 or 1, that each control added by `controlled` must hold."""
         return tuple(value for _, value in self._only("control_values").controls)
 
     @property
     def parameters(self) -> tuple[PyTree, ...]:
-        """What its constructor took besides wires: the angles, and then any Pauli word,
-        dimension, bits, matrix or state. For `Evolve`, its two times."""
+        """The arguments that it was made with, apart from its wires.
+
+        The angles come first, and then any Pauli word, dimension, bits, matrix or state. For
+        `Evolve`, these are its two times.
+        """
         op = self._only("parameters")
         if op.type.takes is Takes.PULSE:
             return self._payloads[0].t0, self._payloads[0].t1
@@ -142,7 +145,7 @@ class Gate:
         )
 
     def inverse(self) -> "Gate":
-        """The gate that undoes this one. Its angles are the same numbers, gate by gate."""
+        """The inverse gate, like `qml.adjoint`. Its angles keep their signs."""
         self._refuse_preparations("inverted")
         operations = self._operations
         return Gate(
@@ -153,7 +156,7 @@ class Gate:
         )
 
     def controlled(self, wires: Wires, values: Sequence[int] | None = None) -> "Gate":
-        """This gate, acting only where `wires` hold `values`, which default to all ones."""
+        """Like `qml.ctrl`: the gate acts only where `wires` hold `values`, by default all ones."""
         self._refuse_preparations("controlled")
         wires = check_wires("A control", wires)
         values = check_bits(

@@ -19,10 +19,11 @@ from .rounded_inputs import check_rounding
 def layer(
     gate: Callable[..., Gate], angles: Numbers | None = None, *, wires: Iterable[Wires]
 ) -> Gate:
-    """`gate` on each entry of `wires` in turn: a wire, or a tuple of them for a wider gate.
+    """Apply one type of gate to many wires, as in `layer(RY, angles, wires=range(4))`.
 
-    `angles` has one angle for each entry, or one row for a gate that takes several. A single
-    number serves every entry.
+    Each entry of `wires` is a wire, or a tuple of wires for a gate such as `CNOT`. `angles` has an
+    angle for each entry, or a row of angles if the gate takes several. A single number is used for
+    every entry. This traces much faster than making the gates one by one.
     """
     if not callable(gate):
         raise TypeError(
@@ -59,9 +60,11 @@ def _holds_exactly(gate: object, markers: list[float]) -> bool:
 
 
 def repeat(make_layer: Callable[[PyTree], Gates], angles: PyTree) -> Gate:
-    """`make_layer(angles[0])`, then `make_layer(angles[1])` and so on, tracing it only once.
+    """The gates of `make_layer(angles[0])`, then of `make_layer(angles[1])`, and so on.
 
-    `angles` is an array or a pytree of arrays. `make_layer` returns gates or a circuit.
+    `angles` is an array, or a pytree of arrays, with one entry for each round along its first axis.
+    `make_layer` returns gates or a circuit. It is traced for all the rounds at once, so it must
+    return the same gates each time, with only their numbers changed.
     """
     stacks, rounds = as_rounds("repeat", "angles", angles)
     if rounds == 0:

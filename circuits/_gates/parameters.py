@@ -1,7 +1,7 @@
-"""A flat list of numbers, held in as few arrays as still tell constants from traced values.
+"""`Parameters`: a circuit's angles or matrix entries, as one flat list spread over a few arrays.
 
 JAX reports which *leaves* are being differentiated. So each traced value stays a leaf of its own,
-and all the known ones share a leaf: constant gates then cost no gradient work and no tracing.
+and all the known values share one leaf. Constant gates then cost no gradient work and no tracing.
 """
 
 import itertools

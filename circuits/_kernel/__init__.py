@@ -1,1 +1,1 @@
-"""What a back end must do, and the forms in plain JAX of what it may leave out."""
+"""The interface that every back end implements, with defaults in plain JAX for optional parts."""

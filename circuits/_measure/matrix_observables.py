@@ -49,7 +49,7 @@ def _hermitian_fault(name: str, difference: Array, size: Array, limit: float) ->
 
 
 class Hermitian(Observable):
-    """A dense Hermitian matrix on `wires`, the first of them its most significant bit."""
+    """An observable given by a dense matrix. The first of `wires` is the most significant bit."""
 
     matrix: Array
     wires: tuple[int, ...] = eqx.field(static=True)
@@ -80,7 +80,10 @@ def _basis_vector(bits: jax.Array) -> jax.Array:
 
 
 class Projector(Observable):
-    """`|state><state|` on `wires`. `state` is a bit for each wire, or a normalised vector."""
+    """The observable `|state><state|` on `wires`.
+
+    `state` is a basis state, given as a bit for each wire, or a normalised statevector.
+    """
 
     vector: Array | None
     bits: tuple[int, ...] | None = eqx.field(static=True)
@@ -118,7 +121,7 @@ class Projector(Observable):
 
 
 class SparseHamiltonian(Observable):
-    """A sparse Hermitian matrix on `wires`, which default to the first that it needs.
+    """An observable given by a sparse Hermitian matrix. `wires` default to 0, 1, 2 and so on.
 
     `matrix` is one of SciPy's sparse matrices, or a `CSR` or `BCSR` of `jax.experimental.sparse`.
     Its stored values may be trained.

@@ -102,7 +102,7 @@ class _OfObservable(Measurement):
 
 
 class Expval(_OfObservable):
-    """The expectation of an observable."""
+    """For `measure`: the expectation value of an observable, as `expval` returns it."""
 
     __init__ = _OfObservable.__init__
 
@@ -120,7 +120,7 @@ def _slope(value: jax.Array) -> jax.Array:
 
 
 class Var(_OfObservable):
-    """The variance of an observable."""
+    """For `measure`: the variance of an observable, as `var` returns it."""
 
     __init__ = _OfObservable.__init__
 
@@ -193,7 +193,7 @@ def _histogram(bits: jax.Array) -> jax.Array:
 
 
 class Probs(_OfOutcomes):
-    """The probability of each outcome on `wires`, or in the eigenbasis of `basis`."""
+    """For `measure`: the probability of each outcome on `wires`, as `probs` returns it."""
 
     __init__ = _OfOutcomes.__init__
 
@@ -209,7 +209,7 @@ class Probs(_OfOutcomes):
 
 
 class Counts(_OfOutcomes):
-    """How often each outcome comes up in `shots` draws, in the order of `Probs`."""
+    """For `measure`: how often each outcome comes up in `shots` samples, as from `counts`."""
 
     __init__ = _OfOutcomes.__init__
 
@@ -218,7 +218,7 @@ class Counts(_OfOutcomes):
 
 
 class Sample(_OfOutcomes):
-    """A row of bits for each of `shots` draws, or with `basis` that observable's eigenvalue."""
+    """For `measure`: the outcome of each of `shots` samples, as `sample` returns them."""
 
     __init__ = _OfOutcomes.__init__
 
@@ -229,7 +229,7 @@ class Sample(_OfOutcomes):
 
 
 class State(Measurement):
-    """The flat statevector."""
+    """For `measure`: the final statevector, as `state` returns it."""
 
     shots: None = eqx.field(static=True, init=False, default=None)
 
@@ -244,7 +244,7 @@ class State(Measurement):
 
 
 class DensityMatrix(Measurement):
-    """The reduced state of `wires`, the first of them its most significant bit."""
+    """For `measure`: the reduced density matrix of `wires`, as `density_matrix` returns it."""
 
     wires: tuple[int, ...] = eqx.field(static=True)
     shots: None = eqx.field(static=True, init=False, default=None)
@@ -262,7 +262,7 @@ class DensityMatrix(Measurement):
 
 
 class Overlap(Measurement):
-    """The complex number `<target|state>`, for a flat and normalised `target`."""
+    """For `measure`: the inner product `<target|state>` with a flat, normalised statevector."""
 
     target: Array
     shots: None = eqx.field(static=True, init=False, default=None)

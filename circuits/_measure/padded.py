@@ -1,4 +1,4 @@
-"""Measurements whose Pauli words are data, padded, so that new words need no new program."""
+"""Outside `jit`, passes Pauli words as padded arrays, so that a new observable compiles nothing."""
 
 import functools
 from collections.abc import Callable, Sequence

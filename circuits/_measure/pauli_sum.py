@@ -48,9 +48,10 @@ class _Words(tuple[Word, ...]):
 
 
 class PauliSum(Observable):
-    """The sum of `coefficients[k] * words[k]`, with words such as `"X0 Z3"`. `""` is the identity.
+    """A weighted sum of Pauli words, such as `PauliSum([0.5, -1.0], ["X0 Z3", "Y1"])`.
 
-    The coefficients are real, and may be trained. Sums and products of these stay Pauli sums.
+    A word lists Pauli letters, each followed by its wire, and `""` is the identity. The
+    coefficients are real, and may be trained. A sum or a product of Pauli sums is a Pauli sum too.
     """
 
     coefficients: Array

@@ -1,7 +1,7 @@
-"""From |0...0>, a wire costs nothing until a gate wakes it. This puts off waking wires.
+"""Orders gates so that each wire leaves |0> as late as possible.
 
-All that can run while `k` wires sleep runs on a state `2^k` times smaller. In a shallow circuit
-that is most of the gates.
+A wire that is still in |0> is said to sleep, and need not be stored. Gates that run while `k` wires
+sleep act on a state that is `2^k` times smaller. In a shallow circuit, that is most of the gates.
 """
 
 from collections import defaultdict

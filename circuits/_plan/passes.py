@@ -1,4 +1,4 @@
-"""Fuses blocks into passes: each is one trip of a kernel through a tile."""
+"""Merges neighbouring blocks into passes, so that a kernel loops over the amplitudes less often."""
 
 import dataclasses
 from collections.abc import Container, Iterable

@@ -1,7 +1,8 @@
-"""Plans gates over devices: runs that run on each shard alone, and exchanges between them.
+"""Plans gates for a state that is split over devices.
 
-Only a gate's targets must be local. A control or a diagonal on a device wire is a matter of which
-entries each device uses.
+The plan alternates runs of gates that need no communication with exchanges of data between devices.
+Only a gate's targets must lie within one device's shard. If a control or a diagonal is on a wire
+that indexes the devices, each device just uses the matrix entries for its own value of that wire.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Changes which wires index the devices."""
+"""The segment that moves amplitudes between devices, so that other wires become local to each."""
 
 import equinox as eqx
 import jax

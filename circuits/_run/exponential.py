@@ -1,4 +1,4 @@
-"""A pulse that is constant on each of some slices, as a segment: a series for each slice."""
+"""The segment for a piecewise-constant pulse. It applies a Chebyshev series for each time slice."""
 
 import functools
 from collections.abc import Sequence

@@ -13,11 +13,15 @@ from .pulse_precision import resolution_fault
 
 
 class Piecewise(eqx.Module):
-    """A coefficient for `Evolve` that is `values[k]` on slice `k`.
+    """A piecewise-constant coefficient for `Evolve`, like `qml.pulse.pwc`.
 
-    By default the slices share the gate's time equally, from `t0` to `t1`. `times` gives their
-    edges instead, in increasing order: one more than there are values, with the coefficient zero
-    outside them, or one fewer, with the first and last values going on. Both may be trained.
+    The coefficient is `values[k]` during time slice `k`. By default, the slices divide the gate's
+    time from `t0` to `t1` equally.
+
+    `times` sets the edges of the slices instead, in increasing order. With one more time than there
+    are values, the coefficient is zero before the first time and after the last. With one fewer,
+    the times are the edges between slices, and the first and last slices have no outer end. Both
+    `values` and `times` may be trained.
     """
 
     values: Array

@@ -1,4 +1,7 @@
-"""What measurements and pulses do to a state, apart from where that state lives."""
+"""`Register`: the operations on a state that measurements and pulses are built from.
+
+`ShardedRegister` has the same operations for a state that is split over devices.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Orders one stage's passes so that rotations, and diagonals, can share trips through the tile."""
+"""Reorders a stage's passes so that several rotations, or diagonals, share one loop over a tile."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Plans blocks for the kernel: which bits each stage keeps in a tile, and which are its lanes."""
+"""Plans stages for the CPU: which wires a cache-sized tile spans, and which fill the SIMD lanes."""
 
 import functools
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Runs a template on the arrays of whichever framework PennyLane is using, and in its graph."""
+"""Runs a circuit on autograd's, PyTorch's or JAX's arrays, so that each can differentiate it."""
 
 import sys
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Takes PennyLane's operators apart, into a template and the arrays that go into it."""
+"""Converts PennyLane's operators to a `Template` of our gates, and a list of their parameters."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""A QNode's metric tensor in its own arguments, from our geometric tensor of its gates."""
+"""`device.metric_tensor`: the metric over a circuit's angles, taken to the QNode's arguments."""
 
 import autograd
 import jax

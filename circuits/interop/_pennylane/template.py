@@ -1,4 +1,4 @@
-"""A circuit and its measurements, with the numbers taken out so that it can key a compilation."""
+"""A circuit and its measurements without their numbers, as a key for the cache of `jit`."""
 
 import dataclasses
 import functools
