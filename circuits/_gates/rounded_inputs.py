@@ -7,6 +7,7 @@ known exactly, so a tangent of the user's function gives what they do to the ang
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -54,7 +55,8 @@ def check_rounding(
     `original` is the user's input, from which `stacks` was made. If the harm depends on a traced
     value, no error can be raised, and the gates' numbers become NaN instead.
     """
-    leaves, structure = jax.tree.flatten(stacks)
+    structure: Any = jax.tree.structure(stacks)
+    leaves = jax.tree.leaves(stacks)
     given = structure.flatten_up_to(original)
     found = enumerate(map(_rounding_errors, given, leaves))
     errors = {place: error for place, error in found if error is not None}
