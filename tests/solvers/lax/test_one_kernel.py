@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 from adjoint.solvers import solve
-from tests.solvers.systems import oscillator
+from tests.solvers.systems import TOLERANCES
 
 pytestmark = [
+    pytest.mark.filterwarnings("ignore:builtin type event_stats:DeprecationWarning"),
     pytest.mark.optimised,
     pytest.mark.skipif(
         jax.default_backend() != "cpu" or jax.device_count() > 1, reason="the hint is for one CPU"
@@ -42,23 +43,27 @@ def without_hint(field):
     return lambda t, y, p: field(t + 0 * jnp.arctan(t), y, p)
 
 
-def position(field, w):
-    return solve(field, jnp.array([1.0, 0.0]), [0, 1.0], w, throw=False).ys[-1, 0]
-
-
 @pytest.mark.quick
-def test_the_operations_of_a_gradient_do_not_grow_with_its_steps():
-    gradient = jax.jit(jax.grad(lambda w: position(oscillator, w))).lower(1.0).compile()
-    (_, few_steps), (found, many_steps) = profiled(gradient, 1.0), profiled(gradient, 20.0)
-    assert 0 < few_steps == many_steps
-    np.testing.assert_allclose(found, -np.sin(20), rtol=1e-4)
+def test_a_gradient_takes_a_few_operations_however_many_its_steps():
+    """From JAX 0.12 XLA makes a kernel of a small loop unasked, but not of a whole pass."""
 
+    def relax(t, y, k):
+        return -k * jnp.tanh(y)
 
-def test_without_the_hint_they_grow():
-    value = jax.jit(lambda w: position(without_hint(oscillator), w)).lower(1.0).compile()
-    (_, few_steps), (found, many_steps) = profiled(value, 1.0), profiled(value, 20.0)
-    assert many_steps > 5 * few_steps
-    np.testing.assert_allclose(found, np.cos(20), rtol=1e-4)
+    def gradient(field):
+        def final(k):
+            sol = solve(field, 1.0, [0, 1.0], k, throw=False)
+            return sol.ys[-1], sol.stats.steps
+
+        return jax.jit(jax.grad(final, has_aux=True)).lower(1.0).compile()
+
+    hinted = gradient(relax)
+    (_, few_steps), short = profiled(hinted, 0.1)
+    (found, many_steps), long = profiled(hinted, 5.0)
+    _, plain = profiled(gradient(without_hint(relax)), 5.0)
+    assert many_steps > 2 * few_steps
+    assert 0 < short == long < plain / 4
+    np.testing.assert_allclose(found, -np.tanh(np.arcsinh(np.sinh(1) * np.exp(-5))), rtol=1e-4)
 
 
 def every_tried_operation(t, y, p):
@@ -78,16 +83,21 @@ def every_tried_operation(t, y, p):
 
 @pytest.mark.slow
 def test_the_hint_changes_no_result():
-    p, ts = jnp.array([0.7, 0.2]), jnp.array([0, 0.3, 0.5])
+    """XLA may decline the hint for a pass as large as this, but must not abort or go wrong."""
+    p = jnp.array([0.7, 0.2])
 
-    def run(field, gradient):
+    def gradient_of(field, gradient):
         def loss(p, ts):
-            z, x = solve(field, (1j, jnp.ones(4)), ts, p, gradient=gradient, throw=False).ys
+            given = {"gradient": gradient, "throw": False, **TOLERANCES}
+            z, x = solve(field, (1j, jnp.ones(4)), ts, p, **given).ys
             return jnp.sum(z.real) + jnp.sum(x**2)
 
-        return profiled(jax.jit(jax.grad(loss, (0, 1))).lower(p, ts).compile(), p, ts)
+        return lambda p: jax.grad(loss, (0, 1))(p, jnp.array([0, 0.3, 0.5]))
 
-    found, hinted = run(every_tried_operation, "continuous")
-    expected, plain = run(without_hint(every_tried_operation), "discrete")
-    assert 0 < 20 * hinted < plain
-    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-5)
+    continuous = gradient_of(every_tried_operation, "continuous")
+    hinted = jax.jit(continuous).lower(p)
+    mapped = jax.jit(jax.vmap(continuous)).lower(jnp.stack([p, p]))
+    plain = jax.jit(gradient_of(without_hint(every_tried_operation), "discrete")).lower(p)
+    assert ["small_call" in x.as_text() for x in (hinted, mapped, plain)] == [True, False, False]
+    found, expected = (np.hstack(program.compile()(p)) for program in (hinted, plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
