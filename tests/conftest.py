@@ -66,3 +66,16 @@ def _release_compiled_programs(pytestconfig):
     programs = len(jax.devices()[0].client.live_executables())
     if programs > PROGRAMS_KEPT or not _uses_older_generator(pytestconfig):
         jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA is asked to compile a program."""
+    seen = []
+
+    def note(event, duration, **_):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(note)

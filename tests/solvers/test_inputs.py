@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 from adjoint import sweep
 from adjoint._tracing.closures import hoist
 from adjoint.solvers import Event, Jumps, Options, odeint, solve
-from adjoint.solvers._flow import segment as _flow
 from adjoint.solvers._interval import interval_segment
 
 from .systems import TIGHT, decay, lotka_volterra
@@ -70,9 +69,8 @@ def test_modules_closures_integers_and_unused_inputs():
     assert not np.any(found[2])
 
 
-def test_eager_calls_compile_once_and_never_use_stale_values(monkeypatch):
-    traces, integrate, box = [], _flow.integrate, {}
-    monkeypatch.setattr(_flow, "integrate", lambda *x: traces.append(1) or integrate(*x))
+def test_eager_calls_compile_once_and_never_use_stale_values(compilations):
+    box = {}
 
     def field(t, y, k):
         return -k * box["array"] * box["number"] * jax.nn.relu(y)
@@ -83,8 +81,9 @@ def test_eager_calls_compile_once_and_never_use_stale_values(monkeypatch):
         assert_allclose(found, np.exp(-k * array * number), rtol=1e-5)
 
     check(1.0, np.array([1.0]), 0.5, 1e-7)
+    compiled = len(compilations)
     check(2.0, np.array([0.25]), 0.5, 1e-8)
-    assert len(traces) == 1
+    assert len(compilations) == compiled > 0
     check(2.0, np.array([0.25]), 0.75, 1e-8)
 
 
