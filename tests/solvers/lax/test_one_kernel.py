@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from adjoint.solvers import solve
-from tests.solvers.systems import TOLERANCES
+from tests.solvers.systems import TIGHT
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:builtin type event_stats:DeprecationWarning"),
@@ -88,7 +88,7 @@ def test_the_hint_changes_no_result():
 
     def gradient_of(field, gradient):
         def loss(p, ts):
-            given = {"gradient": gradient, "throw": False, **TOLERANCES}
+            given = {"gradient": gradient, "throw": False, **TIGHT}
             z, x = solve(field, (1j, jnp.ones(4)), ts, p, **given).ys
             return jnp.sum(z.real) + jnp.sum(x**2)
 
