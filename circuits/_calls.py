@@ -14,6 +14,7 @@ from adjoint._trees import PyTree
 
 from ._base.arrays import Numbers, as_array, mixed_dtypes, to_leaf
 from ._base.checks import Fault, Wires, any_traced
+from ._base.memory import explaining_exhaustion
 from ._dispatch.backend import BackendName, choose_backend
 from ._gates.circuit import Circuit
 from ._gates.gate import Gate
@@ -149,7 +150,7 @@ def _measure(
             check_known_inputs(flat, initial_state)
         return results, faults
 
-    with mixed_dtypes():
+    with mixed_dtypes(), explaining_exhaustion(qubits):
         may_pad = mesh is None and steps is None and not is_compiling
         if may_pad and (call := pad_call(qubits, circuit._gates, flat, initial_state, key, chosen)):
             results, faults = run(call.gates, call.measurements, call.blocks)
@@ -157,8 +158,8 @@ def _measure(
             if not any(fault.is_known_to_fail for fault in faults):
                 return jax.tree.unflatten(structure, call.unpad(results))
         results, faults = run(circuit._gates if steps is None else steps, flat)
-    for fault in faults:
-        fault.raise_if_known()
+        for fault in faults:
+            fault.raise_if_known()
     return jax.tree.unflatten(structure, results)
 
 

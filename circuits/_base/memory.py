@@ -1,9 +1,10 @@
 """Refuses, while tracing, a circuit that cannot fit in memory."""
 
+import contextlib
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -13,6 +14,10 @@ from jax.typing import DTypeLike
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _UNITS = "bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"
+_REMEDY = (
+    "Use fewer qubits or float32 angles, take fewer samples or measurements in one call, or split "
+    "the state over devices with mesh=."
+)
 
 
 @functools.cache
@@ -66,11 +71,29 @@ def _readable(count: int) -> str:
     return f"{count} bytes ({count / 1024**power:.3g} {_UNITS[power]})"
 
 
-def check_fits(qubits: int, dtype: DTypeLike, states: int, purpose: str, mesh: Mesh | None) -> None:
-    needed, available = states * np.dtype(dtype).itemsize << qubits, available_bytes(mesh)
-    if needed > available:
+def check_fits(
+    qubits: int, dtype: DTypeLike, states: int, purpose: str, mesh: Mesh | None, beside: int = 0
+) -> None:
+    """`beside` counts the bytes that are needed for gates, on top of the statevectors."""
+    needed = (states * np.dtype(dtype).itemsize << qubits) + beside
+    if needed > (available := available_bytes(mesh)):
         raise MemoryError(
             f"{purpose} needs {_readable(needed)}, for {states} statevector{'s' * (states != 1)} "
-            f"of {qubits} qubits in {np.dtype(dtype)}, but {_readable(available)} are available. "
-            "Use fewer qubits or float32 angles, or split the state over devices with mesh=."
+            f"of {qubits} qubits in {np.dtype(dtype)}{' and the matrices of gates' * bool(beside)}"
+            f", but {_readable(available)} are available. {_REMEDY}"
         )
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(qubits: int) -> Iterator[None]:
+    """A call can pass `check_fits` and still fail, since other arrays take memory too."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise MemoryError(
+            f"This circuit ran out of memory. Each statevector of {qubits} qubits takes "
+            f"{_readable(8 << qubits)} in complex64, and twice that in complex128. Free other "
+            f"arrays on the device. {_REMEDY} XLA reported: {str(error).splitlines()[0]}"
+        ) from error

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from adjoint._tracing.placement import default_device
 
 from .._base.ffi import KernelUnavailable
-from .._base.memory import check_fits
+from .._base.memory import available_bytes, check_fits
 from .._kernel.interface import Kernel
 from .._xla import tuning
 from .._xla.backend import XlaKernel
+from .._xla.memory import Load, memory_needed
 from ..native import backend as native
 
 if TYPE_CHECKING:
@@ -49,11 +50,11 @@ NATIVE_KERNELS = {
 }
 """By JAX's name for the platform, as in `jax.export`. Every other platform runs on XLA."""
 
-XLA: Kernel = XlaKernel(tuning.for_gpu)
-_XLA_ON_CPU: Kernel = XlaKernel(tuning.for_cpu)
+XLA = XlaKernel(tuning.for_gpu)
+_XLA_ON_CPU = XlaKernel(tuning.for_cpu)
 
 
-def xla_for(platform: str | None) -> Kernel:
+def xla_for(platform: str | None) -> XlaKernel:
     return _XLA_ON_CPU if platform == "cpu" else XLA
 
 
@@ -67,6 +68,8 @@ class Backend:
     """The devices that the state is split over."""
     automatic: bool = False
     """Whether to take a kernel that is built at first use, if it proves itself."""
+    measured: int = 0
+    """The vectors that the call's measurements may hold, beside each state."""
 
     def on(self, platform: str | None, exporting: bool = False) -> Kernel:
         """An exported program may run on another machine, which has no build of ours."""
@@ -89,14 +92,28 @@ class Backend:
                 _warn_once(str(error))
         return xla_for(platform)
 
-    def check_fits(
-        self, qubits: int, dtype: DTypeLike, purpose: str, *, gradient: bool, samples: int = 1
-    ) -> None:
-        """XLA holds each vector twice, and up to one more in matrices, indices and products."""
-        in_place = self.insisted or self.on(_default_platform()).in_place
-        vectors = 2 if gradient else 1
-        states = vectors if in_place else 2 * vectors + 1
-        check_fits(qubits, dtype, samples * states, purpose, self.mesh)
+    def memory_needed(self, load: Load) -> tuple[int, int]:
+        """The statevectors, and the bytes beside them: the least that a kernel of ours needs, or
+        the most that XLA does."""
+        platform = _default_platform()
+        kernel = dataclasses.replace(self, insisted=False).on(platform)
+        if load.order:
+            in_place = kernel.in_place and kernel.carries_tangents
+        else:
+            in_place = kernel.in_place or self.insisted
+        if in_place:
+            return load.states + load.costates, 0
+        return memory_needed(xla_for(platform).tuning, load, self.measured)
+
+    def check_fits(self, load: Load, purpose: str) -> None:
+        states, beside = self.memory_needed(load)
+        check_fits(load.qubits, load.dtype, states, purpose, self.mesh, beside)
+
+    def costates_that_fit(self, qubits: int, dtype: np.dtype) -> int:
+        """For one state, as in a Jacobian."""
+        needs = (self.memory_needed(Load(qubits, dtype, costates=count)) for count in (1, 2))
+        one, two = ((states * dtype.itemsize << qubits) + beside for states, beside in needs)
+        return 1 + (available_bytes(self.mesh) - one) // (two - one)
 
 
 def _insist(row: Native | None, platform: str | None) -> Kernel:

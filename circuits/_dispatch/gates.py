@@ -7,6 +7,7 @@ before any `vmap`.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -20,9 +21,11 @@ from adjoint._trees import PyTree
 from .._base.arrays import count_samples
 from .._base.indexing import qubits_of
 from .._kernel.interface import Arrays, GateSpec, Kernel, PaddedPlan
-from .backend import Backend
+from .backend import Backend, Load
 from .plans import NO_PLAN, PackedPlans, PlanIndex, for_tangents
 from .primitive import Axes, define_primitive, fold_batch, like, one_row
+
+_Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +42,33 @@ class _Call:
     def gates_for(self, kernel: Kernel, plans: jax.Array) -> GateSpec | PaddedPlan:
         return self.gates.read(kernel, plans) if isinstance(self.gates, PlanIndex) else self.gates
 
-    def check_fits(self, entries: jax.Array, samples: int, gradient: bool) -> None:
-        purpose = f"A batch of {'gradients' if gradient else 'states'}"
-        self.backend.check_fits(
-            self.qubits, entries.dtype, purpose, gradient=gradient, samples=samples * self.parts
+    def check_fits(
+        self, entries: ShapedArray, states: Sequence[_Shape], costates: Sequence[_Shape] = ()
+    ) -> None:
+        """Every batch, Jacobian and tangent comes by here, with the shapes that it will run at."""
+        samples = states[0][0]
+        load = Load(
+            self.qubits,
+            entries.dtype,
+            *(sum(map(math.prod, shapes)) >> self.qubits for shapes in (states, costates)),
+            samples=samples,
+            shared=entries.shape[0] == 1 and not costates,
+            order=self.parts.bit_length() - 1,
+            entries=entries.shape[1],
+            blocks=self.gates.blocks if isinstance(self.gates, GateSpec) else None,
         )
+        if samples > 1:
+            purpose = f"A batch of {'gradients' if costates else 'states'}"
+        else:
+            purpose = "A derivative of this circuit" if costates or load.order else "This circuit"
+        self.backend.check_fits(load, purpose)
 
 
 def _forward_shapes(_: ShapedArray, *operands: ShapedArray, call: _Call) -> list[ShapedArray]:
     entries, size = operands[: call.parts], 2**call.qubits
     counts = [own.shape[1] // entries[0].shape[1] if own.shape[1] else 1 for own in entries]
     shapes = [(count_samples(*operands), count * size) for count in counts]
+    call.check_fits(entries[0], shapes)
     return [like(shape, entries[0].dtype, *operands) for shape in shapes]
 
 
@@ -70,7 +89,6 @@ def _forward_batch(
         if all(x.shape[1] == 1 for x in stacks) and stacks[1].shape[2] == entries.shape[1]:
             return _in_directions(plans, [x[:, 0] for x in stacks], call), [None, 0]
     size, samples, folded = fold_batch(operands, axes, shared=call.parts)
-    call.check_fits(entries, size * samples, gradient=False)
     states = _forward_p.bind(plans, *folded, call=call)
     return [x.reshape(size, samples, x.shape[1]) for x in states], [0] * call.parts
 
@@ -78,7 +96,6 @@ def _forward_batch(
 def _in_directions(plans: jax.Array, operands: Arrays, call: _Call) -> Arrays:
     """Many tangents of one state, as in a Jacobian. Those that fit a cache together share it."""
     size, most = count_samples(*operands), 8 if call.qubits <= 12 else 3
-    call.check_fits(operands[0], -(-size // 2), gradient=False)
     group = (
         min(range(most, most // 2, -1), key=lambda n: -size % n) if size > most else max(size, 1)
     )
@@ -94,6 +111,7 @@ def _in_directions(plans: jax.Array, operands: Arrays, call: _Call) -> Arrays:
 
 def _backward_shapes(_: ShapedArray, *operands: ShapedArray, call: _Call) -> list[ShapedArray]:
     entries, state, costates = operands[:: call.parts]
+    call.check_fits(entries, [state.shape] * call.parts, [costates.shape] * call.parts)
     count = costates.shape[1] // state.shape[1]
     shapes = state.shape, costates.shape, (state.shape[0], count, entries.shape[1])
     return [like(shape, state.dtype, *operands) for shape in shapes for _ in range(call.parts)]
@@ -118,7 +136,6 @@ def _backward_batch(
         bars = bars.reshape(samples, size, width // state.shape[1], bars.shape[2])
         return [state, merged.reshape(costates.shape), bars], [None, 1, 1]
     size, samples, folded = fold_batch(operands, axes, shared=call.parts)
-    call.check_fits(operands[0], size * samples, gradient=True)
     results = _backward_p.bind(plans, *folded, call=call)
     return [x.reshape(size, samples, *x.shape[1:]) for x in results], [0] * len(results)
 

@@ -16,10 +16,11 @@ from adjoint._tracing.varying import vary, varying_axes
 from .._base.arrays import Array, is_traced, known_now
 from .._base.checks import Fault, check_shape, norm_fault, poison
 from .._base.devices import Devices
-from .._dispatch.backend import Backend
+from .._dispatch.backend import Backend, Load
 from .._gates.gate import Gate
 from .._gates.table import Takes
-from .._measure.measurements import Measurement, Overlap, Probs, Result, State
+from .._measure.measurements import Measurement, Overlap, Probs, Result, State, Var, pauli_sum_of
+from .._measure.padded import Terms
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .gate_run import PaddedBlocks
@@ -52,7 +53,9 @@ def execute(
     devices = None if mesh is None else Devices.of(mesh, qubits)
     local_qubits = qubits - (devices.bits if devices else 0)
     dtype = padded.table.dtype if padded else precision_of(gates, initial_state)
-    backend = dataclasses.replace(backend, mesh=mesh)
+    # A start that is given stays in memory, and steps and shards each take a copy of the state.
+    copies = (initial_state is not None) + (gates is not program) + (mesh is not None)
+    backend = dataclasses.replace(backend, mesh=mesh, measured=_vectors_for(measurements) + copies)
     if not padded:
         check_call(qubits, gates, measurements, initial_state, dtype, backend)
 
@@ -75,6 +78,23 @@ def execute(
     unchecked = [one for one, flag in zip(inputs[1], checked, strict=True) if not flag]
     faults = _faults(*jax.lax.stop_gradient((gates, unchecked, inputs[2]))) + run_faults
     return poison(results, faults), faults
+
+
+def _vectors_for(measurements: Sequence[Measurement]) -> int:
+    """XLA works on all measurements at once, and each array of an observable makes a new vector.
+    Expectations of Pauli sums share one, which is already counted if there is nothing else."""
+    others = [one for one in measurements if not _is_pauli_expectation(one)]
+    vectors = sum((1 + isinstance(one, Var)) * max(1, _arrays_in(one)) for one in others)
+    sums = len(measurements) - len(others)
+    return vectors + (sums > 0 and len(measurements) > 1)
+
+
+def _is_pauli_expectation(one: Measurement) -> bool:
+    return isinstance(one, Terms) or (one.shots is None and pauli_sum_of(one) is not None)
+
+
+def _arrays_in(one: Measurement) -> int:
+    return sum(jnp.issubdtype(jnp.result_type(x), jnp.inexact) for x in jax.tree.leaves(one))
 
 
 def _on_mesh(
@@ -109,7 +129,7 @@ def check_call(
     """All that can be told from shapes."""
     _check_leaves(gates)
     shards = 1 if backend.mesh is None else backend.mesh.size
-    backend.check_fits(qubits + 1 - shards.bit_length(), dtype, "This circuit", gradient=False)
+    backend.check_fits(Load(qubits + 1 - shards.bit_length(), dtype), "This circuit")
     _check_start(qubits, gates, initial_state)
     for measurement in measurements:
         measurement._check(qubits)

@@ -13,7 +13,7 @@ from adjoint._trees import PyTree, fill_zeros, pull_back
 
 from .._base.arrays import Array
 from .._base.checks import Fault, tolerance
-from .._dispatch.backend import Backend
+from .._dispatch.backend import Backend, Load
 from .._dispatch.gates import apply_gates, undo_gates
 from .._dispatch.plans import PackedPlans
 from .._gates.parameters import Parameters
@@ -89,8 +89,8 @@ class GateRun(Segment):
         return apply_gates(self.backend, self.blocks.qubits, self._gates(), self.entries(), y), None
 
     def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-        purpose = "The gradient of this circuit"
-        self.backend.check_fits(self.blocks.qubits, self.dtype, purpose, gradient=True)
+        load = Load(self.blocks.qubits, self.dtype, costates=1)
+        self.backend.check_fits(load, "The gradient of this circuit")
         return *self.run(y), None
 
     def backward(

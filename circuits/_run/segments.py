@@ -202,4 +202,5 @@ def _prepared_state(register: Register, gates: Gate, dtype: DTypeLike) -> jax.Ar
 def _costates_at_once(register: Register, state_like: jax.ShapeDtypeStruct) -> int:
     state_bytes = state_like.size * state_like.dtype.itemsize
     most = max(_COSTATE_BYTES // state_bytes, _COSTATE_GROUP)
-    return max(1, min(most, available_bytes(register.backend.mesh) // (5 * state_bytes)))
+    fit = register.backend.costates_that_fit(state_like.size.bit_length() - 1, state_like.dtype)
+    return max(1, min(most, fit, available_bytes(register.backend.mesh) // (5 * state_bytes)))

@@ -15,7 +15,7 @@ from .._base.arrays import add_up
 from .._base.indexing import gather, index_dtype, leading
 from .matrices import Filling, Templates, numbers_per_stage
 from .segments import Reorder, Stages, Wake, go_back, source_places
-from .stages import Order, Plan, StageRun
+from .stages import LARGE_FROM_QUBITS, Order, Plan, StageRun
 
 
 def _in_groups(table: np.ndarray, most: int, spare: np.ndarray | int = 0) -> np.ndarray:
@@ -30,7 +30,9 @@ def _scan_of(
     plan: Plan, run: StageRun, before: Order, entries: jax.Array, skip: int, trained: bytes | None
 ) -> tuple[Scan, np.ndarray]:
     """A run's stages, and where the entries that they hold lie among all the entries."""
-    most = plan.sizes.built_at_once // numbers_per_stage(run.templates, run.filling)
+    # While some wires sleep, the memory that the state will take later is free for matrices.
+    usual, unused = plan.sizes.built_at_once, 2**plan.qubits - 2 ** len(before)
+    most = min(max(usual, unused // 4), 3 * usual) // numbers_per_stage(run.templates, run.filling)
 
     def grouped(table: np.ndarray | jax.Array, spare: np.ndarray | int = 0) -> np.ndarray:
         return _in_groups(np.asarray(table)[skip:], most, spare)
@@ -58,7 +60,13 @@ def _scan_of(
     )
     held = gather(entries.T, np.maximum(positions, 0).astype(np.int32))
     stacked = held, filling, there, back, control, flags
-    stages = Stages(*stacked, run.templates, run.shape, plan.layout)
+    stages = Stages(
+        *stacked,
+        run.templates,
+        run.shape,
+        plan.layout,
+        rebuilds=plan.qubits >= LARGE_FROM_QUBITS and 2**plan.qubits > usual,
+    )
     shared, rows = eqx.partition(stages, _is_templates, is_leaf=_is_templates)
     return Scan(rows, shared, len(held)), positions
 

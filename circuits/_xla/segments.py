@@ -152,6 +152,9 @@ class Stages(Segment):
     """The one field that has no rows. It serves all stages."""
     shape: Shape = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
+    rebuilds: bool = eqx.field(static=True, default=False)
+    """Whether the backward pass must build the matrices anew, and be done with them before it goes
+    on. Otherwise XLA may keep those of the forward pass, which saves launches and costs memory."""
 
     def _loop(self, matrices: jax.Array) -> Scan:
         there, back = map(jax.vmap(spread_bits), (self.there, self.back))
@@ -168,15 +171,17 @@ class Stages(Segment):
     def backward(
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
-        matrices, pull_back = build(self.layout, self.templates, self.filling, self.entries)
-        loop = self._loop(matrices)
-        after = optimization_barrier((y_out, y_out_bar))
-        y, y_bar, loop_bar = go_back(loop, wanted.any_parameter, *after)
-        y, y_bar = optimization_barrier((y, y_bar))
-        self_bar = jax.tree.map(lambda _: None, self)
-        if wanted.any_parameter:
-            self_bar = dataclasses.replace(self_bar, entries=pull_back(loop_bar.stacked.matrices))
-        return y, y_bar, self_bar
+        entries, after = self.entries, optimization_barrier((y_out, y_out_bar))
+        if self.rebuilds:
+            entries, after = optimization_barrier((entries, after))
+        matrices, pull_back = build(self.layout, self.templates, self.filling, entries)
+        *before, loop_bar = go_back(self._loop(matrices), wanted.any_parameter, *after)
+        before = optimization_barrier(before)
+        bar = pull_back(loop_bar.stacked.matrices) if wanted.any_parameter else None
+        if self.rebuilds:
+            bar, before = optimization_barrier((bar, before))
+        y, y_bar = before
+        return y, y_bar, dataclasses.replace(jax.tree.map(lambda _: None, self), entries=bar)
 
 
 def go_back(

@@ -17,7 +17,7 @@ from .layouts import LONGEST_WRITTEN_OUT, SAMPLES_FIRST, SAMPLES_LAST, Layout, S
 from .matrices import Filling, Templates, tabulate
 from .tuning import Sizes
 
-_WIDEST_FUSED = 5
+WIDEST_FUSED = 5
 # From here on a pass over the state takes long enough to pay for more planning and compiling.
 LARGE_FROM_QUBITS = 17
 
@@ -66,7 +66,7 @@ class _Placed(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def plan_runs(blocks: BlockList, from_zero: bool, sizes: Sizes) -> Plan:
     qubits, large = blocks.qubits, blocks.qubits >= LARGE_FROM_QUBITS
-    width, everything = _width_for(blocks, sizes.width), (1 << qubits) - 1
+    width, everything = width_for(blocks, sizes.width), (1 << qubits) - 1
     span = width + sizes.selectors
     layout: Layout = SAMPLES_LAST
     column_bits = sizes.column_bits
@@ -96,14 +96,14 @@ def plan_runs(blocks: BlockList, from_zero: bool, sizes: Sizes) -> Plan:
 
 
 def plan_one_run(blocks: BlockList, from_zero: bool, sizes: Sizes) -> tuple[StageRun, int] | None:
-    """Stages whose shape depends only on the qubits and the widest block, and the most blocks that
-    such a stage holds. `None` if a block is too wide for that.
+    """Stages whose shape depends only on the qubits, and the most blocks that such a stage holds.
+    `None` if a block is too wide for that.
 
     The plan may run only once, so it is made quickly: with no search, selectors or light cone.
     """
-    if sizes.padded_width is None or any(len(b.bits) > _WIDEST_FUSED for b in blocks.blocks):
+    if sizes.padded_width is None or any(len(b.bits) > sizes.padded_width for b in blocks.blocks):
         return None
-    width, everything = _width_for(blocks, sizes.padded_width), (1 << blocks.qubits) - 1
+    width, everything = min(blocks.qubits, sizes.padded_width), (1 << blocks.qubits) - 1
     ordered, depth = without_swaps(blocks.blocks) if from_zero else blocks.blocks, 4 * width
     planned = plan_stages(
         _footprints(ordered),
@@ -120,9 +120,15 @@ def plan_one_run(blocks: BlockList, from_zero: bool, sizes: Sizes) -> tuple[Stag
     return _run_of(stages or [idle], everything, sizes.column_bits), depth
 
 
-def _width_for(blocks: BlockList, least: int) -> int:
-    widths = [len(b.bits) for b in blocks.blocks if len(b.bits) <= _WIDEST_FUSED]
+def width_for(blocks: BlockList, least: int) -> int:
+    """The bits that a stage moves: `least`, or more to fit the widest block that is fused."""
+    widths = [len(b.bits) for b in blocks.blocks if len(b.bits) <= WIDEST_FUSED]
     return min(blocks.qubits, max([least, *widths]))
+
+
+def most_blocks(span: int) -> int:
+    """In a stage that holds `span` bits."""
+    return min(32, 6 * span)
 
 
 def _footprints(blocks: Sequence[Block]) -> list[Footprint]:
@@ -146,7 +152,7 @@ def _plan_with_selectors(
         Footprint(moves | moves << shift, support | support << shift, needs | moves << shift, worth)
         for moves, support, needs, worth in footprints
     ]
-    stages = plan_stages(doubled, fits, search=search, most_members=min(32, 6 * span))
+    stages = plan_stages(doubled, fits, search=search, most_members=most_blocks(span))
     return [Stage(bits & held, members) for bits, members in stages]
 
 

@@ -1,5 +1,6 @@
 """The sizes that suit a CPU, and those that suit a GPU. Any of them gives the same results."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ class Sizes(NamedTuple):
     """Whether a branch is cheap enough to skip the cotangent of a stage of constant gates."""
     flips_in_a_pass: int
     """A Pauli sum gathers the state this many times in a pass. Only a GPU fuses the gathers."""
+    spare_states: int
+    """A bound on the vectors that indices and a Pauli sum's products take, for each sample."""
+    workspace_bytes: int
+    """A bound on what the library that multiplies matrices takes for itself."""
     samples_last: bool = False
     """Whether a batch lies along the last axis, as long as no gate needs a wide stage."""
     padded_width: int | None = None
@@ -30,10 +35,12 @@ Tuning = Callable[[int, int], Sizes]
 
 def for_cpu(qubits: int, samples: int) -> Sizes:
     """Wider stages make fewer passes over the state, but their matrices cost more to build."""
+    sizes = functools.partial(Sizes, flips_in_a_pass=1, spare_states=2, workspace_bytes=0)
     if samples >= 8 and qubits <= 10:
-        return Sizes(1, 1, (255 // samples).bit_length(), 2**18 // samples, False, 1, True)
+        column_bits = (255 // samples).bit_length()
+        return sizes(1, 1, column_bits, 2**18 // samples, samples_last=True, branches=False)
     width = 2 if qubits <= 9 else 3 if qubits <= 14 else 4
-    return Sizes(width, 0 if qubits <= 16 else 2, 64, 2**14 // samples, True, 1)
+    return sizes(width, 0 if qubits <= 16 else 2, 64, 2**14 // samples, branches=True)
 
 
 def for_gpu(qubits: int, samples: int) -> Sizes:
@@ -47,5 +54,15 @@ def for_gpu(qubits: int, samples: int) -> Sizes:
     else:
         width = max(2, min(5, (qubits - 2) // 2))
         selectors = max(0, min(3, qubits - 2 * width - 6))
-    built_at_once = max(2**20, 2**qubits // 16) // samples
-    return Sizes(width, selectors, 11, built_at_once, False, 14, False, 4 if qubits < 12 else 5)
+    built_at_once = max(3 * 2**19, 2**qubits // 16) // samples
+    return Sizes(
+        width,
+        selectors,
+        11,
+        built_at_once,
+        branches=False,
+        flips_in_a_pass=14,
+        spare_states=1,
+        workspace_bytes=64 << 20,
+        padded_width=4 if qubits < 12 else 5,
+    )

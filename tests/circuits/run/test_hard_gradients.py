@@ -102,7 +102,8 @@ def test_a_circuit_too_large_is_refused_with_the_bytes(backend, qubits):
     with pytest.raises(MemoryError, match=r"needs .*bytes.* but \d+ bytes .* available") as caught:
         qc.expval(qc.Circuit(qubits, [qc.RX(0.1, wires=0)]), Z, backend=backend)
     if qubits == 40:
-        assert int(re.search(r"needs (\d+)", str(caught.value))[1]) % (16 << 40) == 0
+        needed, states = re.search(r"needs (\d+).* for (\d+) state", str(caught.value)).groups()
+        assert int(needed) // (16 << 40) == int(states)
 
 
 def test_a_gradient_needs_more_memory_than_a_value(backend, monkeypatch):
@@ -113,8 +114,8 @@ def test_a_gradient_needs_more_memory_than_a_value(backend, monkeypatch):
         monkeypatch.setenv("ADJOINT_MEMORY_BYTES", str(states * (16 << 21)))
         jax.clear_caches()
 
-    value, gradient = {"native": (1, 2), "xla": (3, 5)}[backend]
-    room_for(gradient)
+    value, gradient = {"native": (1, 2), "xla": (4, 6)}[backend]
+    room_for(gradient + 0.5)
     assert jax.eval_shape(jax.grad(z), 0.1).shape == ()
     room_for(2 * gradient - 0.1)
     with pytest.raises(MemoryError, match=f"batch of gradients .* {2 * gradient} statevectors"):
