@@ -22,7 +22,7 @@ def _compiler():
     ("name", "most"),
     [
         ("layered-26", {"transfers": 120, "launches": 700, "decisions": 0, "states_held": 4.2}),
-        ("unstructured-24", {"transfers": 450, "launches": 1000, "states_held": 5}),
+        ("unstructured-24", {"transfers": 450, "launches": 1000, "states_held": 4.3}),
         ("water-14", {"launches": 1000, "decisions": 0}),
         ("ode-step", {"launches": 45}),
         ("ode-backward-step", {"launches": 115}),
