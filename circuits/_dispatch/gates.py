@@ -47,10 +47,12 @@ class _Call:
     ) -> None:
         """Every batch, Jacobian and tangent comes by here, with the shapes that it will run at."""
         samples = states[0][0]
+        counts = [sum(map(math.prod, shapes)) >> self.qubits for shapes in (states, costates)]
         load = Load(
             self.qubits,
             entries.dtype,
-            *(sum(map(math.prod, shapes)) >> self.qubits for shapes in (states, costates)),
+            states=counts[0],
+            costates=counts[1],
             samples=samples,
             shared=entries.shape[0] == 1 and not costates,
             order=self.parts.bit_length() - 1,

@@ -45,7 +45,7 @@ class _Tables(NamedTuple):
     templates: Templates
     slots: Array
     """For each trained entry, its place in a table by stage, block and entry. Others hold -1."""
-    count: Array
+    used: Array
     """The stages in use."""
     first_trained: Array
     last_there: Array
@@ -122,11 +122,11 @@ class _Groups:
         self.filling = Filling(self.tables.rows.templates, slots[:, :: self.slots], slots)
         fit = sizes.built_at_once // numbers_per_stage(self.tables.templates, self.filling)
         self.size = 1 << max(1, min(fit, _MOST_IN_A_GROUP)).bit_length() - 1
-        self.count = (self.tables.count + self.size - 1) // self.size
+        self.count = (self.tables.used + self.size - 1) // self.size
         self.last = Reorder(self.tables.last_there, self.tables.last_back, SAMPLES_FIRST)
 
     def __getitem__(self, group: jax.Array) -> Stages:
-        rows: _Rows = jax.tree.map(
+        rows = jax.tree.map(
             lambda table: jax.lax.dynamic_slice_in_dim(table, group * self.size, self.size),
             self.tables.rows,
         )

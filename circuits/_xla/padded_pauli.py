@@ -31,7 +31,7 @@ class _Passes(NamedTuple):
     places: Array
     """Where each word lies in that table. The padding lies one past its end."""
     y_counts: Array
-    count: Array
+    used: Array
     """The passes in use."""
 
 
@@ -62,7 +62,7 @@ def apply(plan: PaddedPlan, weights: jax.Array, state: jax.Array) -> jax.Array:
         return add_rows(state, total, x, z, gather(factors, words))
 
     total = jnp.zeros_like(as_square(state))
-    return repeat(0, passes.count, add_pass, total, (weights, state)).ravel()
+    return repeat(0, passes.used, add_pass, total, (weights, state)).ravel()
 
 
 def overlap(plan: PaddedPlan, conjugate: bool, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -76,4 +76,4 @@ def overlap(plan: PaddedPlan, conjugate: bool, left: jax.Array, right: jax.Array
         return jnp.where(places == inside, gather(found, inside), sums)
 
     sums = jnp.zeros(len(passes.places), right.dtype)
-    return (repeat(0, passes.count, sum_pass, sums, (left, right)) * _phases(passes, right)).real
+    return (repeat(0, passes.used, sum_pass, sums, (left, right)) * _phases(passes, right)).real
