@@ -190,12 +190,15 @@ def _start(request: Request, ts: jax.Array, values: np.ndarray | None) -> Start:
     step, resume = options.first_step, options.resume
     if step is None and resume is not None:
         step = resume.step
-    seam = None
+    seam = pending = None
     if resume is not None:
         time = each(resume.t, "The time of the resumed state")
         seam = jnp.where(resume.jumped, time, never(ts))
+        expected = *shape, len(request.functions.events)
+        if resume.pending is not None and jnp.shape(resume.pending) == expected:
+            pending = jnp.asarray(resume.pending)
     clock = make_clock(jax.lax.stop_gradient(ts) if values is None else values, jump_times)
-    return Start(ts, clock, None if step is None else each(step, "The first step"), seam)
+    return Start(ts, clock, None if step is None else each(step, "The first step"), seam, pending)
 
 
 def _checked_marks(tree: PyTree, samples: int | None) -> PyTree:
@@ -255,6 +258,8 @@ def build_problem(
         throw=bool(request.throw),
         jax=caller,
         progress=options.progress,
+        scales_atol=request.atol is None,
+        rounds_times=values is None,
         split_over=split_over,
     )
     start = _start(request._replace(functions=given), ts, values)
@@ -269,6 +274,7 @@ def build_problem(
     problem = Problem(system, start, forward, backward, settings).taping_switches()
     if discrete and not (events or problem.switches.size or problem.switches.hidden):
         problem = dataclasses.replace(problem, backward=forward)
-    reuses = not _backward_controls(options) and options.fixed_step is None
+    reuses = not _backward_controls(options)
+    discrete |= options.fixed_step is not None and reuses and anchors > 0
     problem = with_backward_pass(problem, discrete, reuses)
     return vary(problem, axes), flattening, observed or flattening

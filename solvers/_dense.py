@@ -49,11 +49,14 @@ class Dense(eqx.Module):
         """With any batch axes, and then those of `t`."""
 
         def one_sample(dense: Dense, source: PyTree) -> jax.Array:
-            ys = jax.vmap(dense.at)(t.ravel())
             if source is None:
-                ys += _without_derivative(dense.y_end)[None]
+                ys = jax.vmap(dense.at)(t.ravel()) + _without_derivative(dense.y_end)[None]
             else:
-                ys = _following_inputs(ys, *source, jax.lax.stop_gradient(t.ravel()))
+                fixed, sign = jax.lax.stop_gradient(t.ravel()), dense.window.sign
+                found = jax.jvp(jax.vmap(dense.at), (fixed,), (jnp.ones_like(fixed),))
+                ys = _following_inputs(
+                    (*found, sign * fixed <= sign * dense.end), *source, t.ravel()
+                )
             return ys.reshape(*t.shape, dense.y_end.size)
 
         evaluate, source = one_sample, vars(self).get("_source")
@@ -79,9 +82,10 @@ _without_derivative.defvjp(lambda y: (jnp.zeros_like(y), None), _refuse)
 
 
 @eqx.filter_custom_jvp
-def _following_inputs(ys: jax.Array, problem: Problem, y0: jax.Array, t: jax.Array) -> jax.Array:
-    """`ys`, which are the states at `t`, with their derivative in the problem and in `y0`."""
-    return ys
+def _following_inputs(found: PyTree, problem: Problem, y0: jax.Array, t: jax.Array) -> jax.Array:
+    """The states at `t`, with their derivatives in the problem, in `y0` and in `t`. `found` has
+    those states, their slopes, and whether the solve was still going at each time."""
+    return found[0]
 
 
 @_following_inputs.def_jvp
@@ -90,7 +94,8 @@ def _following_inputs_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array,
         start, system = problem.start, problem.system
         first, last = start.ts[:1], jax.lax.stop_gradient(start.ts[-1:])
         bounds = jax.lax.stop_gradient((jnp.minimum(first, last), jnp.maximum(first, last)))
-        times = jnp.clip(primals[3], *bounds)
+        t = primals[3]
+        times = jnp.where((t < bounds[0]) | (t > bounds[1]), jnp.clip(t, *bounds), t)
         order = jnp.argsort(jnp.where(last < first, -times, times))
         ts = jnp.concatenate([first, times[order], last])
         clock = make_clock(*jax.lax.stop_gradient((ts, system.jump_times)))
@@ -104,7 +109,13 @@ def _following_inputs_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array,
         return values.ys[1:-1][jnp.argsort(order)]
 
     ys = _following_inputs(*primals)
-    dot = jnp.zeros_like(ys) if tangents[0] is None else tangents[0]
+    dot, ((_, slopes, going), problem, _, t) = jnp.zeros_like(ys), primals
+    if tangents[3] is not None:
+        # The slopes are the interpolant's, and their own derivatives the field's.
+        field = jnp.where(going[:, None], jax.vmap(problem.system.field)(t, ys), 0)
+        dot = (slopes + (field - jax.lax.stop_gradient(field))) * tangents[3].astype(ys.dtype)[
+            :, None
+        ]
     if jax.tree.leaves(tangents[1:3]):
         dot += eqx.filter_jvp(solved, primals[1:3], tangents[1:3])[1]
     return ys, dot

@@ -155,8 +155,9 @@ def interval_segment(
 ) -> Segment:
     """The segment that takes `y(t0)` to `y(t1)` under `y' = f(t, y, args)`. A failure gives NaN.
 
-    `f` must preserve the norm, so that the state can be solved backward. `split_over` names the
-    axes of a `shard_map` whose devices each hold a shard of it. `controls` are as for `solve`.
+    `f` must be linear and preserve the norm, so that the state can be solved backward. `split_over`
+    names the axes of a `shard_map` whose devices each hold a shard of it. `controls` are as for
+    `solve`.
     """
     for name, t in ("t0", t0), ("t1", t1):
         if jnp.ndim(t) != 0:
@@ -165,6 +166,8 @@ def interval_segment(
     request = Request(Functions(f, args), [t0, t1], options, **controls)
     with caller.unchecked():
         problem, flattening, _ = build_problem(request, y_like, caller, split_over)
+    settings = dataclasses.replace(problem.settings, is_linear=True)
+    problem = dataclasses.replace(problem, settings=settings)
     size = sum(flattening.sizes) * flattening.dtype.itemsize
     if size <= _HIGH_ORDER_BYTES and flattening.eps < 1e-10:
         method = Explicit(DOP853 if problem.settings.anchors else DOP853.for_stepping)

@@ -98,7 +98,10 @@ def assemble(
         event_times=times,
         event_indices=indices,
         state=SolverState(
-            end, flattening.unflatten(y_end), jax.lax.stop_gradient(summary.step), summary.jumped
+            end,
+            flattening.unflatten(y_end),
+            jax.lax.stop_gradient(summary.step),
+            *summary.unfinished,
         ),
         _dense=dense,
         _layout=flattening,

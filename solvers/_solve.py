@@ -55,8 +55,8 @@ def solve(
         ts: Times in increasing or decreasing order. They may repeat. The last may be infinite,
             if an event stops the solve.
         args: Any pytree. It is passed to `f` and to the functions of `jumps` and `events`.
-        rtol, atol: Scalars, or pytrees that match `y0`. They default to 1e-7 and 1e-9 in
-            float64, and 1e-4 and 1e-6 in float32.
+        rtol, atol: Scalars, or pytrees that match `y0`. `rtol` defaults to 1e-7 in float64 and
+            1e-4 in float32, and `atol` to a hundredth of that times the size of each leaf.
         max_steps: The most steps, accepted or rejected, in each of the two passes.
         throw: Whether a failure raises. If not, it gives a status, and NaN for the solution and
             its gradient, and the program has no host callback.

@@ -34,6 +34,7 @@ def Evolve(
     rtol: float | None = None,
     atol: float | None = None,
     max_steps: int = 100_000,
+    max_step: float | None = None,
 ) -> Gate:
     """The gate that solves `i psi' = sum of c(t, args) H psi` from `t0` to `t1`.
 
@@ -50,9 +51,11 @@ def Evolve(
             series'. They default to 1e-8 and 0 in double precision, and 1e-5 and 0 in single.
         max_steps: The most steps in each of the two passes. A series counts one for every 8
             radians that it may turn the state.
+        max_step: The longest step, where a coefficient is a function. Narrow pulses are found
+            without it, unless they are inside a callback or a `while_loop`.
     """
     coefficients, observables = zip(*_pairs(terms), strict=True)
-    _check_controls(rtol, atol, max_steps)
+    _check_controls(rtol, atol, max_steps, max_step)
     arrays, rest = eqx.partition(jax.tree.map(_as_leaf, args, is_leaf=_is_module), eqx.is_array)
 
     start, end = _real("t0", t0), _real("t1", t1)
@@ -87,6 +90,7 @@ def Evolve(
         rtol=None if rtol is None else float(rtol),
         atol=None if atol is None else float(atol),
         max_steps=int(max_steps),
+        max_step=None if max_step is None else float(max_step),
     )
     for fault in pulse.known_faults():
         fault.raise_if_known()
@@ -112,7 +116,9 @@ def _pairs(terms: Iterable[Term] | Observable) -> list[tuple[Coefficient, Observ
     return pairs
 
 
-def _check_controls(rtol: object, atol: object, max_steps: object) -> None:
+def _check_controls(rtol: object, atol: object, max_steps: object, max_step: object) -> None:
+    if max_step is not None and not (isinstance(max_step, numbers.Real) and float(max_step) > 0):
+        raise ValueError(f"Evolve got max_step={max_step!r}. Give a positive Python number.")
     for name, value in ("rtol", rtol), ("atol", atol):
         if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < 1):
             raise ValueError(f"Evolve got {name}={value!r}. Give a Python number in [0, 1).")

@@ -43,6 +43,7 @@ class Pulse(eqx.Module):
     rtol: float | None = eqx.field(static=True)
     atol: float | None = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
+    max_step: float | None = eqx.field(default=None, static=True)
 
     def parameters(self) -> PyTree:
         """The leaves that have a say in the circuit's precision."""
@@ -124,6 +125,7 @@ class Pulse(eqx.Module):
         # The solver bounds the mean error of an entry, so idle wires would dilute it.
         each_entry = tolerance / math.sqrt(2 ** (len(register.wires) + 1))
         longest = jnp.where(duration > 0, duration / FEWEST_STEPS, 1)
+        longest = longest if self.max_step is None else jnp.minimum(longest, self.max_step)
         return interval_segment(
             functools.partial(_derivative, generator),
             state_like,

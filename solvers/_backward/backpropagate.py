@@ -21,6 +21,7 @@ from .._problem.clock import Window, cells_of
 from .._problem.options import PerSample, is_per_sample, marked_leaves, unmarked
 from .._problem.problem import Problem, System
 from .._problem.status import Report, Status
+from .influence import Influence
 from .saltation import BreakpointSums
 from .state import (
     AdjointProblem,
@@ -60,8 +61,8 @@ def backpropagate(
     bars, rescaled = loss_scaling(problem, bars)
 
     def one(problem: Problem, ys: jax.Array, record: Record, bars: Values) -> PyTree:
-        given = problem.tightened(record.tightening), flags, marked, ys, jax.tree.leaves(bars)
-        adjoint = AdjointProblem.of(*given)._replace(cells=record.cells)
+        given = problem.adjusted(record.adjustment), flags, marked, ys, jax.tree.leaves(bars)
+        adjoint = AdjointProblem.of(*given)._replace(cells=record.cells, end=record.point.s)
         return _one_sample(adjoint, flags, trained.start.ts, record, bars)
 
     own, spoiled, report, shared = _without_failed_data(problem, record).per_sample(
@@ -142,6 +143,10 @@ def _one_sample(
     of_marked, shared = _by_mark(problem.system, dataclasses.replace(blank, **parts), marked)
     own = _Own(state.costate, ts_bar, add_cotangents(problem.system, own_bar, of_marked))
     state = state.failing(~(all_finite(own) & all_finite(shared)), Status.DERIVATIVE_NOT_FINITE)
+    if state.influence is not None and problem.forward.fixed_step is None:
+        times = 0 if bars.event_times is None else jnp.sum(jnp.abs(bars.event_times))
+        checks = state.influence.checks(problem, (times * problem.clock.span).astype(ys.dtype))
+        state = state._replace(progress=state.progress.failing(*checks))
     progress = barrier(state.progress._replace(status=stepper.source.cause_of_failure(state)))
     own = jax.tree.map(lambda x: select(idle, 0, x), own)
     spoiled = ~idle & (progress.status != 0)
@@ -153,9 +158,9 @@ def _one_sample(
     report = progress.report(problem, s, evaluations)._replace(
         status=jnp.maximum(progress.status, 0), replayed=carry.replayed, drift=state.drift
     )
-    if state.influence is not None:
-        at_saves = adjoint.unit * jnp.max(problem.norm.allowed(jnp.max(jnp.abs(ys), axis=0)))
-        report = report._replace(amplification=state.influence / at_saves)
+    if problem.settings.probed and state.influence is not None:
+        at_saves = adjoint.unit * jnp.max(problem.norm.allowed(adjoint.sizes))
+        report = report._replace(amplification=state.influence.worths[0] / at_saves)
     return own, spoiled, report, shared
 
 
@@ -197,7 +202,12 @@ def _begin(
     costate, observed = _after_the_last_step(adjoint, record, bars, trains_times)
     state = stepper.begin(record.point, record.conditioning, costate, ~idle)
     behind = zero if record.tape is None else record.tape.steps.total - 1
-    unseen, behind, replayed, _ = batched_together((record.filled, behind, zero, state.s))
+    # A second derivative comes with a gradient, which is checked.
+    influence = None if adjoint.problem.norm.has_tangents else Influence.begin(state.y, costate)
+    unseen, behind, replayed, influence, _ = batched_together(
+        (record.filled, behind, zero, influence, state.s)
+    )
+    state = state._replace(influence=influence)
     state = absorb_saves(adjoint, state._replace(unseen=unseen, behind=behind, observed=observed))
     sums, switched = BreakpointSums.begin(adjoint), Switched.begin(adjoint, record.point.mode)
     return _Carry(state, record.tape, record.breakpoints.total - 1, sums, replayed, switched)

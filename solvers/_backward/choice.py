@@ -10,7 +10,7 @@ from .._problem.problem import Problem
 from .continuous import Augmented
 from .costate_norm import CostateNorm, ShardedCostateNorm
 from .costate_only import CostateOnly, ImplicitCostate
-from .discrete import Discrete
+from .discrete import Discrete, ExplicitDiscrete
 from .reuse import StepReuse
 from .sources import CorrectedByTape, SolvedBackward, StateSource, Taped
 from .state import AdjointProblem
@@ -25,16 +25,21 @@ class BackwardPass(NamedTuple):
     stepper: type[Stepper]
     norm: type[CostateNorm] = CostateNorm
 
+    @property
+    def is_controlled(self) -> bool:
+        return self.stepper.is_controlled
+
     def __call__(self, adjoint: AdjointProblem) -> Stepper:
         return self.stepper(adjoint, self.source(adjoint), self.norm(adjoint))
 
 
-DISCRETE = BackwardPass(Taped, Discrete)
-
-
 def with_backward_pass(problem: Problem, discrete: bool = False, reuses: bool = False) -> Problem:
     """`reuses` allows the forward steps to be tried first."""
-    chosen = DISCRETE if discrete else _continuous(problem, reuses and _can_reuse_steps(problem))
+    if discrete:
+        is_explicit = isinstance(problem.forward.method, Explicit)
+        chosen = BackwardPass(Taped, ExplicitDiscrete if is_explicit else Discrete)
+    else:
+        chosen = _continuous(problem, reuses and _can_reuse_steps(problem))
     settings = dataclasses.replace(problem.settings, backward_pass=chosen)
     return dataclasses.replace(problem, settings=settings)
 

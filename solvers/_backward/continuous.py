@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from adjoint._tracing.barrier import barrier, decided_once
-from adjoint._tracing.loops import loop, repeat_or_unroll, select, write
+from adjoint._tracing.loops import batched_together, loop, repeat_or_unroll, select, when, write
 from adjoint._trees import PyTree
 
 from .._lax.reductions import largest
@@ -19,8 +19,11 @@ from .._lax.tuning import tuning
 from .._methods import control
 from .._methods.explicit import Explicit, combine, local_error
 from .._methods.stepping import Point, judge, may_step
+from .._problem.clock import Window
+from .._problem.norm import magnitude, scaled
 from .._problem.status import Status
 from .integral import Integral, Quadrature, Stages, Sums
+from .invariant import End, Invariant
 from .state import AdjointState, Stretch, latest_save, note_progress
 from .stepper import Stepper
 
@@ -34,6 +37,15 @@ class Carried(NamedTuple):
     """Negative, unless the costate has shrunk too far to be followed. Then, how many e-folds an
     implicit method has stepped over since."""
     integral: Integral
+    typical: jax.Array
+    """The mean length of the forward steps."""
+    undefined: jax.Array
+    """Whether a step to the floor has given NaN, as it may where a domain ends."""
+    jumps: jax.Array
+    """Whether the last step that was rejected broke the invariant."""
+    mismatch: jax.Array | None
+    """The invariant's residual per unit time in the last step, if a rule of the field may be meant
+    to differ from its derivative. That residual shrinks with the step, and a jump's does not."""
     memory: PyTree = None
     decay: PyTree = None
 
@@ -47,6 +59,8 @@ class BackwardStep(NamedTuple):
     costate_error: jax.Array
     sums: Sums
     stages: Stages
+    slopes: jax.Array
+    """At each stage, minus the field and the costate's product with its Jacobian."""
     memory: PyTree = None
     converged: ArrayLike = True
 
@@ -70,14 +84,19 @@ class Continuous(Stepper):
     def __init__(self, *parts: PyTree) -> None:
         super().__init__(*parts)
         self.quadrature = Quadrature(self.adjoint, self.explicit.tableau)
+        self.invariant = Invariant(self.adjoint)
 
     def evaluations(self, state: AdjointState) -> jax.Array:
         return self.explicit.slopes * state.progress.attempts
 
     def first_sums(self, point: Point, costate: jax.Array) -> Carried:
         h = control.bounded_step(self.problem.forward, point.h, point.s)
-        peak = self.norm.peak(costate)
-        return Carried(h, peak, jnp.full_like(self.norm.least, -1), self.quadrature.begin())
+        peak, zero, no = self.norm.peak(costate), jnp.zeros_like(self.norm.least), jnp.bool_(False)
+        steps = jnp.maximum(point.progress.steps, 1).astype(h.dtype)
+        typical = ((point.s - self.adjoint.clock.start) / steps).astype(zero.dtype)
+        mismatch = zero if self.problem.system.field.primal.structure.may_differ else None
+        checks = batched_together((typical, no, no, mismatch))
+        return Carried(h, peak, zero - 1, self.quadrature.begin(), *checks)
 
     def gradients(self, sums: Carried) -> tuple[PyTree, PyTree]:
         return self.quadrature.gradients(sums.integral)
@@ -88,9 +107,13 @@ class Continuous(Stepper):
 
     def step_back(self, state: AdjointState, stretch: Stretch) -> AdjointState:
         def unfinished(state: AdjointState) -> jax.Array:
-            return (state.s > stretch.floor) & may_step(self.rules, state.progress)
+            passed = jnp.maximum(len(self.adjoint.clock.saves) - state.unseen - 1, 0)
+            return (state.s > stretch.floor) & may_step(self.rules, state.progress, passed)
 
         state = self.steps_while(unfinished, state, stretch)
+        # A state that is too coarse for the steps that close in on a jump never gets to it.
+        stalled = state.sums.jumps & (state.sums.h < 1e-7 * self.adjoint.clock.span)
+        state = state.failing((state.s > stretch.floor) & stalled, Status.HIDDEN_JUMP)
         return state.failing(state.s > stretch.floor, Status.MAX_STEPS)
 
     def steps_while(self, going: Callable, state: AdjointState, stretch: Stretch) -> AdjointState:
@@ -103,41 +126,120 @@ class Continuous(Stepper):
         trial = self.trial(state, stretch, s, h)
 
         peak = jnp.maximum(own.peak, self.norm.peak(trial.costate))
-        moved, drift = self.source.arrive(state, state._replace(s=s, y=trial.y), stretch)
-        error = largest([self._error(state, trial, peak), *drift])
+        ends = self._ends(state, trial)
+        broken, mismatch = self._invariant_error(state, trial, ends)
+        judge_reset = functools.partial(self._judge_reset, own, stretch.window, s, h, ends[1])
+        arrival = self.source.arrive(state, state._replace(s=s, y=trial.y), stretch, judge_reset)
+        error = largest([self._error(state, trial, peak), broken, *arrival.errors])
         error = barrier(self.problem.agreed_error(error))
-        cornered = wanted <= control.shortest_step(resolved)
+        cornered = control.is_cornered(wanted, select(broken > 1, state.s, resolved), broken > 1)
         progress, accepted = judge(
-            rules, state.progress, active, error, cornered, Status.DERIVATIVE_NOT_FINITE
+            rules, state.progress, active, error, cornered, Status.DERIVATIVE_NOT_FINITE, broken > 1
         )
 
         costate, regrowth, regrown = self.norm.kept_in_range(
             state.costate, trial.costate, own.regrowth, lambda x: self.growth(state, stretch, s, x)
         )
-        sums = own._replace(peak=peak, regrowth=regrowth, memory=trial.memory)
-        moved = select(accepted, moved._replace(costate=costate, sums=sums), state)
-        integral = self.quadrature.advance(own.integral, accepted, trial.sums, trial.stages)
+        sums = own._replace(peak=peak, regrowth=regrowth, mismatch=mismatch, memory=trial.memory)
+        moved = select(accepted, arrival.state._replace(costate=costate, sums=sums), state)
         next_h = control.next_step(rules, wanted, jnp.minimum(h, wanted), error)
-        sums = moved.sums._replace(h=select(active, next_h, own.h), integral=integral)
+        sums = moved.sums._replace(
+            h=select(active, next_h, own.h),
+            integral=self.quadrature.advance(own.integral, accepted, trial.sums, trial.stages),
+            undefined=select(active & (s <= stretch.floor), jnp.isnan(error), own.undefined),
+            jumps=select(active & ~accepted, broken > 1, own.jumps),
+        )
+        progress = progress.failing(
+            (accepted & regrown, Status.COSTATE_UNDERFLOW),
+            (
+                accepted & (arrival.is_lost | self.is_blurred(state, trial, ends[1])),
+                Status.HIDDEN_JUMP,
+            ),
+        )
         moved = self.with_trend(moved._replace(progress=progress, sums=sums), h, error, accepted)
         note_progress(self.adjoint, state.s, moved.s)
-        moved = moved.failing(accepted & regrown, Status.COSTATE_UNDERFLOW)
-        return self.source.after_step(moved, accepted)
+        return self.source.after_step(state, moved)
+
+    def _ends(self, state: AdjointState, trial: BackwardStep) -> tuple[End, End]:
+        first, last = trial.slopes[0], trial.slopes[self.explicit.tableau.last]
+        start = End(state.y, -first[0], state.costate, first[1])
+        return start, End(trial.y, -last[0], trial.costate, last[1])
+
+    def _in_time(self, state: AdjointState, trial: BackwardStep) -> tuple[jax.Array, jax.Array]:
+        """λ·∂f/∂t in the invariant's units, and the rounding error of the time."""
+        unit, mean = self.adjoint.unit, trial.sums.in_time
+        rounding = (self.adjoint.clock.rounding(state.s) / 8).astype(unit.dtype)
+        return 0 * unit if mean is None else self.problem.agreed(
+            mean, jax.lax.psum
+        ) / unit, rounding
+
+    def _invariant_error(
+        self, state: AdjointState, trial: BackwardStep, ends: tuple[End, End]
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """And the new `Carried.mismatch`."""
+        unit, mismatch = self.adjoint.unit, state.sums.mismatch
+        if not self.problem.is_checked:
+            return jnp.zeros_like(unit), mismatch
+        h, (in_time, rounding) = trial.stages.h.astype(unit.dtype), self._in_time(state, trial)
+        # A state that is read from the tape is read at a rounded time.
+        rate = magnitude(ends[0].costate_rate, ends[1].costate_rate)
+        blur = 10 * jnp.abs(trial.costate_error) + 8 * rounding * rate
+        more = 8 * rounding * jnp.abs(in_time)
+        if mismatch is not None:
+            more += 3 * select(jnp.abs(h) > 240 * rounding, jnp.abs(h), 0) * mismatch
+        slacks = blur / unit * jnp.abs(ends[0].f), more
+        slacks = map(jnp.add, slacks, self.slack(ends, trial, h * in_time))
+        ratio, residual = self.invariant.ratio(ends, h, h * in_time, *slacks)
+        return ratio, None if mismatch is None else scaled(residual, jnp.abs(h))
+
+    def _judge_reset(
+        self, own: Carried, window: Window, s: jax.Array, h: jax.Array, end: End, *taped: jax.Array
+    ) -> tuple[jax.Array | bool, jax.Array | bool]:
+        if not self.problem.is_checked:
+            return False, False
+        (y, drift), is_short = taped, 8 * h.astype(own.typical.dtype) < own.typical
+
+        def verdict(_: PyTree = None) -> tuple[jax.Array, jax.Array]:
+            f = barrier(self.problem.system.field(window.time(s), y, window.cells))
+            return self.invariant.judge_reset(end, y, f, drift, is_short)
+
+        if self.problem.may_have_layer:
+            return verdict()
+        return when(is_short, verdict, (jnp.bool_(False), jnp.bool_(False)))
+
+    def slack(self, ends: tuple[End, End], trial: BackwardStep, explained: jax.Array) -> PyTree:
+        """What this kind of step adds to the slacks of `Invariant.ratio`."""
+        return 0, 0
+
+    def is_blurred(self, state: AdjointState, trial: BackwardStep, end: End) -> jax.Array | bool:
+        """Whether the step lies in a layer that rounding has left no shape."""
+        return False
 
     def step_end(
         self, state: AdjointState, stretch: Stretch, wanted: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """And the step's size. The way to the next save or boundary is cut into equal steps."""
         target = jnp.maximum(stretch.floor, latest_save(self.adjoint, state.unseen))
+        # Where the floor itself is out of the field's domain, the steps only close in on it.
+        closes_in = state.sums.undefined & ~self.is_negligible(state.s, stretch.floor)
+        target = jnp.maximum(target, stretch.floor + closes_in * (state.s - stretch.floor) / 16)
         count = jnp.ceil((state.s - target) / wanted - 1e-6)
         h = jnp.maximum((state.s - target) / count, control.shortest_step(state.s))
         s = select(count > 1, jnp.maximum(state.s - h, target), target)
         s = decided_once(jnp.minimum(self.source.within_reach(state, stretch, s), state.s))
         return s, state.s - s
 
+    def is_negligible(self, s: jax.Array, floor: jax.Array) -> jax.Array:
+        scale = jnp.maximum(self.adjoint.clock.span, jnp.abs(self.adjoint.clock.whole.origin + s))
+        return s - floor <= 16 * float(jnp.finfo(s.dtype).eps) * scale
+
     def _error(self, state: AdjointState, trial: BackwardStep, peak: jax.Array) -> jax.Array:
         h = trial.stages.h
-        of_integral, desired = self.quadrature.errors(state.sums.integral, trial.sums, h)
+        worth = self.norm.worth(peak)
+        of_integral, desired = self.quadrature.errors(state.sums.integral, trial.sums, h, worth)
+        # An integral that leaves zero at a kink has the same relative error in any step.
+        room = jnp.abs(h) / control.shortest_step(state.s)
+        of_integral, desired = select(room > 16, of_integral, 0), select(room > 128, desired, 0)
         required = [of_integral, *self.source.local_error(state.y, trial.y, trial.y_error)]
         costates = trial.costate_error, state.costate, trial.costate
         error = self.norm.ratio(costates, peak, (largest(required), desired), jnp.abs(h))
@@ -167,10 +269,13 @@ class Augmented(Continuous):
     ) -> BackwardStep:
         start, window, method = jnp.stack([state.y, state.costate]), stretch.window, self.explicit
         h = (window.sign * h).astype(start.dtype)
+        # The last sliver before an undefined floor is an Euler step, which never looks at its end.
+        is_sliver = state.sums.undefined & self.is_negligible(state.s, stretch.floor)
+        far, reach = select(is_sliver, (state.s, 0), (s, h))
 
         def stage_at(j: jax.Array, slopes: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            y, costate = method.stage_state(j, start, h, slopes)
-            return window.time(method.stage_time(j, state.s, s)), y, costate
+            y, costate = method.stage_state(j, start, reach, slopes)
+            return window.time(method.stage_time(j, state.s, far)), y, costate
 
         def stages(slopes: jax.Array) -> Stages:
             return Stages(lambda j: stage_at(j, slopes), window.cells, window.sign * (state.s - s))
@@ -185,5 +290,17 @@ class Augmented(Continuous):
         slopes, sums = repeat_or_unroll(rounds, stage, blank, start, longest)
         y, costate = barrier(start + h * combine(method.tableau.weights, slopes))
         estimates = [combine(weights, slopes) for weights in method.tableau.estimates]
-        y_error, costate_error = barrier(h * local_error(estimates))
-        return BackwardStep(y, y_error, costate, costate_error, sums, stages(slopes))
+        y_error, costate_error = barrier(h * select(is_sliver, slopes[0], local_error(estimates)))
+        return BackwardStep(y, y_error, costate, costate_error, sums, stages(slopes), slopes)
+
+    def is_blurred(self, state: AdjointState, trial: BackwardStep, end: End) -> jax.Array | bool:
+        problem, (in_time, rounding) = self.problem, self._in_time(state, trial)
+        if problem.is_checked:
+            return self.invariant.is_blurred(end, rounding * jnp.abs(in_time), state.sums.typical)
+        # Only an argument that rounding has torn makes a pulse take steps so short.
+        is_pulse = (
+            problem.settings.is_linear and problem.system.field.primal.structure.may_have_pulse
+        )
+        return is_pulse and (jnp.abs(trial.stages.h) < 8 * rounding) & (
+            state.sums.h < 200 * rounding
+        )

@@ -19,6 +19,18 @@ class CostateNorm:
     def __init__(self, adjoint: AdjointProblem) -> None:
         self.adjoint, self.rules = adjoint, adjoint.problem.backward
         self.least = norm.least_size(self.rules, adjoint.unit)
+        self.units = adjoint.problem.norm.allowed(adjoint.sizes)
+
+    def worth(self, peak: jax.Array) -> jax.Array | None:
+        """The size of the costate times the state, in units of the largest cotangent."""
+        return greatest(peak / self.adjoint.unit * self.units) / self.rules.rtol
+
+    def allowed(self, size: jax.Array) -> jax.Array:
+        """The error of each entry. In the units of a large state, a small costate weighs much."""
+        allowed = norm.linear_tolerance(self.rules, size, self.least)
+        weighed = norm.scaled(100 * greatest(size * self.units), self.units)
+        most = self.rules.rtol * size + self.rules.atol * jnp.maximum(weighed, self.least)
+        return jnp.minimum(allowed, most)
 
     def peak(self, costate: jax.Array) -> jax.Array:
         """The sizes whose running maximum `ratio` needs."""
@@ -29,9 +41,9 @@ class CostateNorm:
         required and the desired ratio of the rest of the step, as `capped_ratio` takes them."""
         rules, leaves = self.rules, self.adjoint.problem.settings.leaves
         (error, *ends), size = costates, norm.magnitude(*costates[1:])
-        allowed = norm.linear_tolerance(rules, size, self.least)
-        worst = jnp.maximum(rest[0], norm.ratio(error + 0 * size, allowed, leaves))
+        worst = jnp.maximum(rest[0], norm.ratio(error + 0 * size, self.allowed(size), leaves))
         desired = jnp.maximum(rest[1], norm.scale_free_ratio(rules, error, size, peak, leaves))
+        desired = jnp.maximum(desired, norm.faded_entries_ratio(rules, error, ends, peak, leaves))
         worst = norm.capped_ratio(rules, worst, desired, h, self.adjoint.clock.span)
         if faded := [(a, b) for a, b in leaves if len(leaves) > 1 or b - a <= norm.SMALL_LEAF]:
             worst = jnp.maximum(
@@ -77,6 +89,9 @@ class UnitaryCostateNorm(ShardedCostateNorm):
 
     def peak(self, costate: jax.Array) -> jax.Array:
         return costate[:0]
+
+    def worth(self, peak: jax.Array) -> None:
+        return None
 
     def ratio(self, costates: Arrays, peak: jax.Array, rest: Arrays, h: jax.Array) -> jax.Array:
         worst = jnp.maximum(rest[0], norm.ratio(costates[0], self.rules.rtol * self.least))

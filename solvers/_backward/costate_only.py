@@ -6,14 +6,17 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from adjoint._tracing.loops import loop, repeat, select
+from adjoint._tracing.loops import loop, repeat, select, write
+from adjoint._trees import PyTree
 
+from .._lax.reductions import greatest
 from .._methods import control
 from .._methods.stepping import Point
 from .._problem.method import Rate
-from .._problem.norm import linear_tolerance, scaled
+from .._problem.norm import scaled
 from .continuous import BackwardStep, Carried, Continuous
 from .integral import Stages, Sums
+from .invariant import End
 from .sources import Taped
 from .state import AdjointState, Stretch, latest_save
 
@@ -34,6 +37,15 @@ class CostateOnly(Continuous):
 
         return costate_rate
 
+    def slack(self, ends: tuple[End, End], trial: BackwardStep, explained: jax.Array) -> PyTree:
+        """The state and the costate are interpolated, and a stiff field magnifies their errors. A
+        costate that is too small to follow is not checked."""
+        h = trial.stages.h.astype(trial.y.dtype)
+        defect = jnp.max(jnp.abs(h * trial.slopes[:, 0] - (ends[1].y - ends[0].y)[None]), axis=0)
+        is_negligible = greatest(jnp.abs(trial.costate)) < self.norm.least
+        more = select(is_negligible, jnp.inf, jnp.abs(explained) / 30)
+        return 3 * self.invariant.rate(ends) * defect, more
+
     def steps_while(self, going: Callable, state: AdjointState, stretch: Stretch) -> AdjointState:
         """A method's memory holds the costate's derivative, which is stale after each save."""
         method, steps_while = self.rules.method.for_costate(), super().steps_while
@@ -50,7 +62,7 @@ class CostateOnly(Continuous):
         self, state: AdjointState, stretch: Stretch, s: jax.Array, h: jax.Array
     ) -> BackwardStep:
         method, rate = self.rules.method.for_costate(), self.rate(state, stretch)
-        allowed = linear_tolerance(self.rules, jnp.abs(state.costate), self.norm.least)
+        allowed = self.norm.allowed(jnp.abs(state.costate))
         # Its time is that elapsed in the step, which is finer than `s`.
         zero, window = jnp.zeros_like(h), stretch.window
         method = method.for_step(h, self.rules.rtol, allowed)
@@ -65,12 +77,20 @@ class CostateOnly(Continuous):
 
         stages = Stages(stage_at, window.cells, window.sign * h)
 
-        def stage(j: jax.Array, sums: Sums) -> Sums:
-            return self.quadrature.stage(sums, j, stages)[0]
+        def stage(j: jax.Array, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
+            sums, f, costate_rate = self.quadrature.stage(carry[1], j, stages)
+            return write(carry[0], j, jnp.stack([-f, costate_rate])), sums
 
-        sums = repeat(0, self.explicit.slopes, stage, self.quadrature.blank_sums(), state.y)
-        of_costate = step.y, step.error, sums, stages, step.memory, step.converged
-        return BackwardStep(state.y, jnp.zeros_like(state.y), *of_costate)
+        count = self.explicit.slopes
+        blank = jnp.zeros((count, 2, *state.y.shape), state.y.dtype), self.quadrature.blank_sums()
+        slopes, sums = repeat(0, count, stage, blank, state.y)
+        of_costate = step.y, step.error, sums, stages, slopes, step.memory, step.converged
+        y = (
+            stage_at(jnp.int32(self.explicit.tableau.last))[1]
+            if self.problem.is_checked
+            else state.y
+        )
+        return BackwardStep(y, jnp.zeros_like(y), *of_costate)
 
 
 class ImplicitCostate(CostateOnly):

@@ -43,6 +43,8 @@ class Sums(NamedTuple):
 
     mean: PyTree
     error: PyTree
+    in_time: jax.Array | None
+    """The mean of λ·∂f/∂t, if the invariant needs it."""
 
 
 class Stages(NamedTuple):
@@ -103,9 +105,12 @@ class Quadrature:
                 structure, [_direction(x, i) for i, x in enumerate(leaves)]
             )
         witness = None if self.direction is None else adjoint.ys[0]
-        self.packing = Packing(
-            (eqx.filter(self.field, self.own), witness, adjoint.offsets), SMALL_LEAF
-        )
+        parts = eqx.filter(self.field, self.own), witness, adjoint.offsets
+        self.packing = Packing(parts, SMALL_LEAF)
+        packed = self.packing.join((parts[0], *jax.tree.map(jnp.zeros_like, parts[1:])))
+        one = jnp.ones_like(adjoint.unit)
+        pairs = zip(self.packing.groups, packed, strict=True)
+        self.sizes = [jnp.maximum(_sizes(group, x, one), 1) for group, x in pairs]
 
     @property
     def _controlled(self) -> bool:
@@ -114,7 +119,8 @@ class Quadrature:
 
     def blank_sums(self) -> Sums:
         zeros = self.packing.zeros()
-        return Sums(zeros, [zeros] * len(self.tableau.estimates) if self._controlled else None)
+        error = [zeros] * len(self.tableau.estimates) if self._controlled else None
+        return Sums(zeros, error, 0 * self.adjoint.unit if self.adjoint.follows_time else None)
 
     def begin(self) -> Integral:
         return Integral(self.blank_sums().mean, zeros_for(self.field, self.shared))
@@ -130,8 +136,8 @@ class Quadrature:
     def stage(self, sums: Sums, j: PyTree, stages: Stages) -> tuple[Sums, jax.Array, jax.Array]:
         """Add stage `j`. The field and the costate's product with its Jacobian come with that."""
         (t, y, costate), cells = stages.at(j), stages.cells
-        inputs = y, self.adjoint.offsets
-        slope, own, (y_bar, offsets) = pull(
+        inputs = y, self.adjoint.offsets, None if sums.in_time is None else t
+        slope, own, (y_bar, offsets, t_bar) = pull(
             call_field, self.field, self.own, inputs, (t, cells), costate
         )
         tableau, witness = self.tableau, None
@@ -147,21 +153,29 @@ class Quadrature:
         if sums.error is not None:
             pairs = zip(sums.error, tableau.estimates, strict=True)
             error = [accumulate(total, part, row(weights, j, y)) for total, weights in pairs]
-        return Sums(mean, error), slope, y_bar
+        in_time = accumulate(sums.in_time, t_bar, row(tableau.weights, j, y))
+        return Sums(mean, error, in_time), slope, y_bar
 
-    def errors(self, integral: Integral, sums: Sums, h: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The error ratio in the worst leaf, with an absolute tolerance and without one."""
+    def errors(
+        self, integral: Integral, sums: Sums, h: jax.Array, worth: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The error ratio in the worst leaf, with an absolute tolerance and without one. `worth`
+        is the size of the costate times the state, in units of the largest cotangent."""
         rules, unit = self.adjoint.problem.backward, self.adjoint.unit
         required = desired = jnp.zeros_like(unit)
         if sums.error is None:
             return required, desired
         columns = integral.own, barrier(accumulate(integral.own, sums.mean, h)), *sums.error
-        for group, *arrays in zip(self.packing.groups, *columns, strict=True):
+        for group, size, *arrays in zip(self.packing.groups, self.sizes, *columns, strict=True):
             before, after, *estimates = (_sizes(group, array, unit) for array in arrays)
             error = local_error(estimates) * jnp.abs(h).astype(unit.dtype)
             rtol = jnp.maximum(rules.rtol, float(jnp.finfo(group.dtype).eps))
             relative = rtol * jnp.maximum(before, after)
-            required = jnp.maximum(required, _worst(group, error, relative + rules.atol))
+            # A gradient has the units of the worth, over those of its parameter.
+            atol = rules.atol * (
+                1 if worth is None else jnp.clip(1, worth / size / 100, 100 * worth / size)
+            )
+            required = jnp.maximum(required, _worst(group, error, relative + atol))
             desired = jnp.maximum(desired, _worst(group, error, relative))
         return required, desired
 

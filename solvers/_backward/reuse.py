@@ -9,6 +9,7 @@ Whole stretches are judged, because a derivative's local error is typically 5 to
 state's, so that most single steps would fail, while its global error is about the same.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -20,12 +21,12 @@ from adjoint._trees import PyTree, add_cotangents
 
 from .._forward.tape import Step
 from .._lax.pullback import greatest_of_samples
-from .._lax.reductions import every, greatest, largest, rms
-from .._methods.explicit import Explicit
+from .._lax.reductions import greatest, largest, total
 from .._methods.stepping import Point
 from .._problem.norm import SMALL_LEAF, magnitude, scaled
 from .continuous import Augmented
-from .discrete import Cotangents, Discrete
+from .discrete import Cotangents, ExplicitDiscrete, Seed
+from .invariant import End
 from .state import AdjointState, Stretch
 from .stepper import Stepper
 
@@ -39,10 +40,6 @@ _UNSIGNED = 3
 _UNRESOLVED = 2e-3
 """Steps far too long give a relative estimate near 0.1 at any tolerance, or less by luck. So the
 estimate must also be below this, times the number of steps that would all need that luck."""
-
-_ARGUMENT_CHANGE = 16
-"""A nonlinear function's argument may move in a step by this times the fifth root of `rtol`. The
-estimate can see under a hundredth of a sharp feature that no forward step was shortened for."""
 
 _DIP = 4
 """An entry of the costate may be passing through zero, and counts as up to this much larger."""
@@ -93,7 +90,7 @@ class StepReuse(Stepper):
 
     def __init__(self, *parts: PyTree) -> None:
         super().__init__(*parts)
-        self.continuous, self.discrete = Augmented(*parts), Discrete(*parts)
+        self.continuous, self.discrete = Augmented(*parts), ExplicitDiscrete(*parts)
         self.rtol = self.rules.rtol.astype(self.adjoint.unit.dtype)
         self.groups = [group for packing in self.discrete.packings for group in packing.groups]
 
@@ -142,15 +139,15 @@ class StepReuse(Stepper):
 
     def _step(self, carry: _Carry, stretch: Stretch, active: jax.Array) -> _Carry:
         (state, running, estimate), method = carry, self.discrete.method
-        assert isinstance(method, Explicit)
         step = barrier(stretch.steps.at(state.behind))
         h, dtype = step.end - step.start, state.costate.dtype
-        seed = self.discrete.seed(state, step, active, mixes=True)
+        seed = self.discrete.seed(state, step, active, checks=True)
         weights = h.astype(dtype) * jnp.asarray(method.tableau.error_weights, dtype)
-        error_slopes = self.discrete.of_slopes(step, state.s, running.error)
+        _, error_slopes = self.discrete.of_curve(step, state.s, running.error)
         error_slopes += weights[:, None] * seed.mixed[None]
+        in_time = 0 * self.rtol if self.adjoint.follows_time else None
         both = [
-            Cotangents(seed.y, seed.slopes, state.sums),
+            Cotangents(seed.curve[0], seed.curve[1], state.sums, in_time),
             Cotangents(running.error, error_slopes, jax.tree.map(jnp.zeros_like, state.sums)),
         ]
         bars, errors = self.discrete.pull_stages(stretch.window, step, active, both, -1)
@@ -163,28 +160,39 @@ class StepReuse(Stepper):
             size,
             jnp.maximum(running.peak, size),
             h,
-            running.misled | underflows | ~self._resolves_nonlinearities(stretch, step, state),
+            running.misled | underflows | self._is_too_long(stretch, step, state, seed, bars),
         )
         estimate = estimate._replace(
             error=list(map(jnp.add, estimate.error, self._sizes(errors.sums))),
             peak=list(map(jnp.maximum, estimate.peak, self._sizes(bars.sums))),
             steady=estimate.steady + (active & (running.h <= 3 * h) & (h <= 3 * running.h)),
         )
-        state = state._replace(y=select(active, step.curve[0], state.y))
         state = self.discrete.moved(state, step, active, seed, bars)
         return _Carry(state, select(active, updated, running), estimate)
 
-    def _resolves_nonlinearities(
-        self, stretch: Stretch, step: Step, state: AdjointState
+    def _is_too_long(
+        self, stretch: Stretch, step: Step, state: AdjointState, seed: Seed, bars: Cotangents
     ) -> jax.Array:
-        """Whether no nonlinear function of the field turns sharply within the step."""
-        times = jax.vmap(stretch.window.time)(jnp.stack([step.start, state.s]))
-        ends = jax.vmap(self.discrete.field.primal.nonlinear_arguments)(
-            times, jnp.stack([step.curve[0], state.y])
-        )
-        limit = _ARGUMENT_CHANGE * self.rtol**0.2
-        # A high power, as the error has, but a mean, since a layer's units share one tolerance.
-        return every([True, *(rms(jnp.abs(x[1] - x[0]) ** 2) <= limit**2 for x in ends)])
+        """Whether a nonlinear function turns sharply within the step, or the invariant breaks."""
+        (y, stages), unit, window = step.curve, self.adjoint.unit, stretch.window
+        times = jax.vmap(window.time)(jnp.stack([step.start, state.s]))
+        turns = self.discrete.field.primal.turns_sharply(times, jnp.stack([y, state.y]), self.rtol)
+        if not self.problem.is_checked:
+            return turns
+        # In the solver's own time. An event may have cut the step short of its last stage.
+        h, method = (step.end - step.start).astype(y.dtype), self.discrete.method
+        interpolate = functools.partial(method.interpolate, step.curve, step.start, step.end)
+        _, slope = jax.jvp(interpolate, (state.s,), (jnp.ones_like(state.s),))
+        rate = (bars.y - seed.curve[0]) / h
+        ends = End(state.y, slope, state.costate, rate), End(y, stages[0], bars.y, rate)
+        explained = -total(seed.power / unit)
+        if bars.time is not None:
+            explained += window.sign.astype(y.dtype) * bars.time / unit
+        # The slope of an interpolant is less accurate than its values.
+        inside = seed.read + select(state.s < step.end, jnp.abs(state.costate), 0)
+        slack = inside / unit * self.problem.norm.allowed(jnp.abs(y)) * (10 / h)
+        broken, _ = self.continuous.invariant.ratio(ends, h, explained, slack, 0 * h)
+        return turns | (broken > _UNSIGNED)
 
     def _sizes(self, sums: PyTree) -> list[jax.Array]:
         rows = zip(self.groups, map(jnp.abs, jax.tree.leaves(sums)), strict=True)

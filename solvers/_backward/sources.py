@@ -1,7 +1,8 @@
 """Where the backward pass gets the state from."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from adjoint._tracing.loops import read, select
 from .._crossings.modes import mode_before
 from .._forward.tape import StepBuffer
 from .._lax.reductions import rms
+from .._methods.resolution import short_of_pulses
 from .._problem.clock import Mode
 from .._problem.norm import magnitude, ratio
 from .._problem.status import Status, code
@@ -25,6 +27,17 @@ _STEP_DRIFT = 30
 
 _FREE_DRIFT = 100
 """With no anchors, a drift of this many tolerances, and one more for each step, is a failure."""
+
+
+JudgeReset = Callable[[jax.Array, jax.Array], tuple[jax.Array | bool, jax.Array | bool]]
+"""`Invariant.judge_reset`, given the forward solution and the drift from it."""
+
+
+class Arrival(NamedTuple):
+    state: AdjointState
+    """With the `y` that the next step starts from."""
+    errors: tuple[jax.Array, ...] = ()
+    is_lost: jax.Array | bool = False
 
 
 class StateSource(abc.ABC):
@@ -41,22 +54,21 @@ class StateSource(abc.ABC):
         """Whether any of a stretch with switches remains."""
         return state.s > stretch.floor
 
+    @abc.abstractmethod
     def within_reach(self, state: AdjointState, stretch: Stretch, s: jax.Array) -> jax.Array:
         """`s`, or a later time if one step may not go back so far."""
-        return s
 
     def local_error(self, before: jax.Array, after: jax.Array, error: jax.Array) -> list[jax.Array]:
         """The ratio of a step's error in the state, if that is kept."""
         return []
 
     def arrive(
-        self, state: AdjointState, moved: AdjointState, stretch: Stretch
-    ) -> tuple[AdjointState, list[jax.Array]]:
-        """`moved`, with the state that the next step starts from, and any further error ratio."""
-        return moved, []
+        self, state: AdjointState, moved: AdjointState, stretch: Stretch, judge: JudgeReset
+    ) -> Arrival:
+        return Arrival(moved)
 
-    def after_step(self, state: AdjointState, accepted: jax.Array) -> AdjointState:
-        return absorb_saves(self.adjoint, note_influence(self.adjoint, state, state.y))
+    def after_step(self, before: AdjointState, state: AdjointState) -> AdjointState:
+        return absorb_saves(self.adjoint, note_influence(self.adjoint, before, state))
 
     def restore(self, state: AdjointState, y: jax.Array, due: jax.Array) -> AdjointState:
         """Where the forward pass kept the state `y`."""
@@ -85,11 +97,11 @@ class Taped(StateSource):
         return self.problem.forward.method.interpolate(step.curve, step.start, step.end, s)
 
     def arrive(
-        self, state: AdjointState, moved: AdjointState, stretch: Stretch
-    ) -> tuple[AdjointState, list[jax.Array]]:
+        self, state: AdjointState, moved: AdjointState, stretch: Stretch, judge: JudgeReset
+    ) -> Arrival:
         passed = _count(start >= moved.s for start in _starts(stretch.steps, state.behind))
         y = barrier(self.state_at(stretch.steps, state.behind, moved.s))
-        return moved._replace(y=y, behind=state.behind - passed), []
+        return Arrival(moved._replace(y=y, behind=state.behind - passed))
 
 
 class CorrectedByTape(Taped):
@@ -99,11 +111,14 @@ class CorrectedByTape(Taped):
     """
 
     def arrive(
-        self, state: AdjointState, moved: AdjointState, stretch: Stretch
-    ) -> tuple[AdjointState, list[jax.Array]]:
-        taped, _ = super().arrive(state, moved, stretch)
+        self, state: AdjointState, moved: AdjointState, stretch: Stretch, judge: JudgeReset
+    ) -> Arrival:
+        taped = super().arrive(state, moved, stretch, judge).state
         drift = self.problem.norm.ratio(moved.y - taped.y, magnitude(state.y, taped.y))
-        return taped._replace(drift=jnp.maximum(state.drift, drift)), [drift / _STEP_DRIFT]
+        keeps, is_lost = judge(taped.y, drift)
+        y, astray = select(keeps, (moved.y, drift), (taped.y, 0))
+        taped = taped._replace(y=y, astray=astray, drift=jnp.maximum(state.drift, drift))
+        return Arrival(taped, ((drift - state.astray) / _STEP_DRIFT,), is_lost)
 
 
 class _Untaped(StateSource):
@@ -115,6 +130,10 @@ class _Untaped(StateSource):
         first = stretch.floor, stretch.first_cells
         return mode_before(self.problem, state.s, state.y, cells, *first)
 
+    def within_reach(self, state: AdjointState, stretch: Stretch, s: jax.Array) -> jax.Array:
+        h = short_of_pulses(self.problem, stretch.window, state.s, s - state.s)
+        return select(h == s - state.s, s, state.s + h)
+
     def unfinished(self, state: AdjointState, stretch: Stretch, cells: jax.Array) -> jax.Array:
         return (state.s > stretch.floor) | jnp.any(cells != stretch.first_cells)
 
@@ -125,10 +144,10 @@ class SolvedBackward(_Untaped):
     def local_error(self, before: jax.Array, after: jax.Array, error: jax.Array) -> list[jax.Array]:
         return [self.problem.norm.ratio(error, magnitude(before, after))]
 
-    def after_step(self, state: AdjointState, accepted: jax.Array) -> AdjointState:
-        at_save = accepted & (latest_save(self.adjoint, state.unseen) >= state.s)
+    def after_step(self, before: AdjointState, state: AdjointState) -> AdjointState:
+        at_save = (state.s < before.s) & (latest_save(self.adjoint, state.unseen) >= state.s)
         saved = read(self.adjoint.ys, jnp.maximum(state.unseen - 1, 0))
-        return super().after_step(self.restore(state, saved, at_save), accepted)
+        return super().after_step(before, self.restore(state, saved, at_save))
 
     def restore(self, state: AdjointState, y: jax.Array, due: jax.Array) -> AdjointState:
         # Errors gather over many steps, so an entry that is passing through zero is measured
@@ -156,7 +175,7 @@ class Rebuilt(_Untaped):
     def local_error(self, before: jax.Array, after: jax.Array, error: jax.Array) -> list[jax.Array]:
         return [ratio(error, jnp.min(self.problem.forward.atol))]
 
-    def after_step(self, state: AdjointState, accepted: jax.Array) -> AdjointState:
+    def after_step(self, before: AdjointState, state: AdjointState) -> AdjointState:
         return state
 
 

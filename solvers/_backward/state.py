@@ -17,6 +17,7 @@ from .._methods.stepping import Progress
 from .._problem.clock import Clock, Window, as_given
 from .._problem.problem import Problem, Save
 from .._problem.status import Status
+from .influence import Influence
 
 
 class AdjointProblem(NamedTuple):
@@ -38,12 +39,24 @@ class AdjointProblem(NamedTuple):
     """The field's `Offsets`, if a table is trained. They stand for it, and `trained` omits it."""
     switches_move: bool
     """Whether any crossing has a boundary term."""
+    end: jax.Array | None = None
+    """Where the forward pass stopped."""
     cells: jax.Array | None = None
     """Those of the switches, at each save."""
 
     @property
     def clock(self) -> Clock:
         return self.problem.clock
+
+    @property
+    def sizes(self) -> jax.Array:
+        """The largest that each entry of the state is, where it was saved."""
+        return jnp.max(jnp.abs(self.ys), axis=0)
+
+    @property
+    def follows_time(self) -> bool:
+        """Whether the invariant needs the field's derivative in time."""
+        return self.problem.is_checked and bool(self.problem.system.field.primal.structure.of_time)
 
     @classmethod
     def of(
@@ -61,7 +74,7 @@ class AdjointProblem(NamedTuple):
             if any(trained.field.tables):
                 offsets, untrained = field.blank_offsets(), (False,) * len(field.tables)
                 trained = eqx.tree_at(lambda system: system.field.tables, trained, untrained)
-        return cls(problem.for_pass(), trained, own, ys, bars[0], unit, weight, offsets, moves)
+        return cls(problem.for_pass(True), trained, own, ys, bars[0], unit, weight, offsets, moves)
 
 
 class Stretch(NamedTuple):
@@ -87,8 +100,9 @@ class AdjointState(NamedTuple):
     """The count of the forward step that lies just before `s`."""
     progress: Progress
     drift: jax.Array
-    influence: jax.Array | None
-    """The most that an error of one tolerance has been worth to the loss, if a probe asks."""
+    astray: jax.Array
+    """The drift that is left in `y`, where it could not be reset to the forward solution."""
+    influence: Influence | None
     sums: PyTree = None
     """The stepper's own state, with the parameter integral."""
     observed: PyTree = None
@@ -99,9 +113,9 @@ class AdjointState(NamedTuple):
 
 
 def call_field(field: PyTree, inputs: PyTree, at: tuple[jax.Array, jax.Array | None]) -> jax.Array:
-    """With the state and the offsets as `inputs`, which have cotangents."""
-    (y, offsets), (t, cells) = inputs, at
-    return field(t, y, cells, offsets)
+    """The `inputs`, which have cotangents, are the state, the offsets, and the time or `None`."""
+    (y, offsets, moving), (t, cells) = inputs, at
+    return field(t if moving is None else moving, y, cells, offsets)
 
 
 def time_cotangent(
@@ -112,11 +126,21 @@ def time_cotangent(
     return select(jnp.any(bar != 0), product, 0)
 
 
-def note_influence(adjoint: AdjointProblem, state: AdjointState, y: jax.Array) -> AdjointState:
-    if state.influence is None:
+def note_influence(
+    adjoint: AdjointProblem, before: AdjointState, state: AdjointState
+) -> AdjointState:
+    """After a step from `before`."""
+    if state.influence is None or adjoint.end is None:
         return state
-    worth = jnp.sum(jnp.abs(state.costate) * adjoint.problem.norm.allowed(jnp.abs(y)))
-    return state._replace(influence=jnp.maximum(state.influence, worth))
+    is_late = before.s >= 0.9 * adjoint.end + 0.1 * adjoint.clock.start
+    given = state.costate, state.y, state.y - before.y, is_late
+    return state._replace(influence=state.influence.after_step(adjoint.problem, *given))
+
+
+def note_read(state: AdjointState, sizes: jax.Array) -> AdjointState:
+    """The loss has added cotangents of these sizes to the costate."""
+    influence = state.influence
+    return state._replace(influence=influence and influence._replace(read=influence.read + sizes))
 
 
 def latest_save(adjoint: AdjointProblem, unseen: jax.Array) -> jax.Array:
@@ -167,6 +191,7 @@ def absorb_saves(adjoint: AdjointProblem, state: AdjointState) -> AdjointState:
 
     start = state.costate, state.unseen, state.observed
     costate, unseen, observed = loop(lambda c: latest_save(adjoint, c[1]) >= state.s, add, start)
+    state = note_read(state, jnp.abs(costate - state.costate))
     return state._replace(costate=costate, unseen=unseen, observed=observed)
 
 

@@ -18,6 +18,9 @@ from .state import AdjointProblem, AdjointState, Stretch
 
 
 class Stepper(abc.ABC):
+    is_controlled = True
+    """Whether it controls the error of the gradient."""
+
     def __init__(self, adjoint: AdjointProblem, source: StateSource, norm: CostateNorm) -> None:
         self.adjoint, self.source, self.norm = adjoint, source, norm
         self.problem, self.rules = adjoint.problem, adjoint.problem.backward
@@ -54,6 +57,5 @@ class Stepper(abc.ABC):
         controls = control_checks(self.rules, self.problem.settings.eps)
         progress, none = progress.failing(*controls, bad_cotangent), jnp.int32(0)
         zero = jnp.zeros_like(adjoint.unit)
-        influence = zero if self.problem.settings.probed else None
-        state = AdjointState(end.s, adjoint.ys[-1], costate, none, none, progress, zero, influence)
+        state = AdjointState(end.s, adjoint.ys[-1], costate, none, none, progress, zero, zero, None)
         return batched_together(state)._replace(sums=self.first_sums(end, costate))

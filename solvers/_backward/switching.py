@@ -53,7 +53,9 @@ def step_back_across(
         state, switched = carry
         mode, y = source.mode_before(state, stretch, switched.cells)
         cells = select(active, mode.cells, switched.cells)
-        state = state._replace(y=select(jnp.any(cells != switched.cells), y, state.y))
+        # Within a steep layer the state keeps its own way, unless it has tangents, which jump.
+        resets = (state.astray == 0) | adjoint.problem.norm.has_tangents
+        state = state._replace(y=select(resets & jnp.any(cells != switched.cells), y, state.y))
         state, switched = _undo(adjoint, state, switched, cells)
         floor = select(active, jnp.maximum(stretch.floor, mode.since), state.s)
         part = stretch._replace(window=stretch.window.within(mode), floor=floor)

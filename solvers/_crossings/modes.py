@@ -3,6 +3,8 @@
 A margin that is affine in time says beforehand when it will reach zero, in either direction.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -56,17 +58,17 @@ def predicted_due(
 
 
 def moved_cells(
-    problem: Problem, s: jax.Array, y: jax.Array, cells: jax.Array, due: jax.Array
+    problem: Problem, t: jax.Array, y: jax.Array, cells: jax.Array, due: Callable[..., jax.Array]
 ) -> jax.Array:
-    """With each `due` margin crossed, and the switches that depend on those placed anew."""
-    reading = reading_at(problem, s, y, Locking(cells))
-    moved = jnp.where(
-        due[0], reading.neighbours[0], jnp.where(due[1], reading.neighbours[1], cells)
-    )
+    """With the margins that are `due(margins)` crossed, and the switches that depend on those
+    placed anew. `t` and `y` lie just beyond the crossing, where no tie is left to break."""
+    field = problem.system.field.primal
+    reading = field.read(t, y, Locking(cells))
+    (lower, upper), beside = due(reading.margins), reading.neighbours
+    moved = jnp.where(lower, beside[0], jnp.where(upper, beside[1], cells))
     if not problem.switches.are_nested:
         return moved
-    locking = Locking(moved, reading.arguments)
-    return reading_at(problem, s, y, locking, "nested").cells
+    return field.read(t, y, Locking(moved, reading.arguments), "nested").cells
 
 
 def mode_from(
@@ -106,7 +108,8 @@ def mode_before(
     floor, first_cells = first
     here = next_crossing(problem, s, y, cells, -1) >= s - problem.clock.rounding(s)
     due = here & predicted_due(problem, s, y, cells, -1)
-    before = select(s > floor, moved_cells(problem, s, y, cells, due), first_cells)
+    t = problem.clock.unbounded(s - problem.clock.rounding(s))
+    before = select(s > floor, moved_cells(problem, t, y, cells, lambda _: due), first_cells)
     since = jnp.minimum(next_crossing(problem, s, y, before, -1), s)
     since = select(since <= floor + problem.clock.rounding(floor), jnp.minimum(since, floor), since)
     return Mode(before, since, s), y - tangent_jump(problem, s, y, before, cells)
@@ -116,7 +119,7 @@ def fold_flips(problem: Problem, s: jax.Array, y: jax.Array, *rest: PyTree) -> P
     """`over_flips`, given the cells before and after `s`, the function, and its first total."""
     (before, after, add, total), nudge = rest, problem.clock.rounding(s) / 2
     times = problem.clock.unbounded(s - nudge), problem.clock.unbounded(s + nudge)
-    whole = Flip(before, before, after, jnp.int32(0), *times)
+    whole = Flip(before, after, before, after, jnp.int32(0), *times)
     return over_flips(problem.system.field.primal, y, whole, add, total)
 
 

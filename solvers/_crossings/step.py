@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from adjoint._tracing.loops import select
 
-from .._methods.control import step_after_cut
+from .._methods.control import bounded_step, step_after_cut
+from .._methods.resolution import short_of_pulses
 from .._methods.stepping import Point, attempt, settle
 from .._problem.clock import Window
 from .._problem.problem import Problem
@@ -30,6 +31,10 @@ def take_step(
     if position is not None and problem.has_events:
         surfaces.append(EventSurfaces(problem, window, position.signs))
 
+    if problem.system.field.primal.structure.may_have_pulse:
+        h = jnp.minimum(bounded_step(problem.forward, start.h, start.s), limit - start.s)
+        shorter = short_of_pulses(problem, window.within(start.mode), start.s, h)
+        start = start._replace(h=select(active & (shorter < h), shorter, start.h))
     tried = attempt(problem, window.within(start.mode), start, limit)
     reach, crossings = tried.end, []
     for each in surfaces:

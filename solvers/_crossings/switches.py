@@ -4,11 +4,15 @@ Each step locks the switches in their cells, so it goes smoothly on past a margi
 then cut short. A margin whose zero was predicted needs no search, since the step ends there.
 """
 
+import itertools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adjoint._tracing.loops import read, select, when
+from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from .._methods.control import shortest_step
@@ -60,11 +64,12 @@ class SwitchSurfaces(Surfaces):
     def first_zero(
         self, along: Along, samples: Samples, start: Point, tried: Attempt, active: jax.Array
     ) -> Crossing:
-        # Rounding may have left a margin just below zero. It is then measured from there.
-        floor = jnp.where(samples.values[0] < 0, samples.values[0], 0)
-        outside, times = samples.values < floor[None], samples.s[:, 0]
+        # Rounding may have left a margin just below zero. Until it rises, that is its zero.
+        risen = jnp.stack(list(itertools.accumulate(samples.values > 0, jnp.logical_or)))
+        floors = jnp.where(risen | ~(samples.values[:1] < 0), 0, samples.values[:1])
+        outside, times = samples.values < floors, samples.s[:, 0]
         first, found = jnp.argmax(jnp.any(outside, axis=1)), jnp.any(outside) & active
-        high = select(found, times[first], tried.end)
+        floor, high = floors[first], select(found, times[first], tried.end)
         low = select(found, times[first - 1], high)
         before, s, due = bisect(lambda s: along(s) < floor, low, high, outside[first])
         s = jnp.minimum(jnp.maximum(s, start.s + shortest_step(start.s)), tried.end)
@@ -91,14 +96,20 @@ class SwitchSurfaces(Surfaces):
             stuck = jnp.isnan(tried.error) & short & (mode.unlock == Unlock.NONE)
             mode = mode._replace(unlock=_unlock_if(stuck, Unlock.UNTIL_CROSSING, mode.unlock))
             point, found = point._replace(mode=mode), crossing.found
-        on_time = accepted & (point.s >= mode.until) & (point.s < clock.end)
+        on_time, at_end = accepted & (point.s >= mode.until), point.s >= clock.end
 
         def cross(point: Point) -> Point:
             s, y, cells = point.s, point.y, mode.cells
             due = on_time & predicted_due(problem, s, y, cells, 1)
+            reach, y_beyond = s, y
             if crossing is not None:
                 due |= found & crossing.due
-            moved = moved_cells(problem, s, y, cells, due)
+                reach = select(found, crossing.reach, s)
+                y_beyond = tried.state_at(problem, start.s, reach)
+            # A switch at the very end belongs to this solve if it has switched by then, and
+            # otherwise to a solve that goes on from there.
+            t = select(at_end, problem.start.ts[-1], clock.unbounded(reach + clock.rounding(s)))
+            moved = moved_cells(problem, t, y_beyond, cells, lambda m: due & (~at_end | (m < 0)))
             y_after = y + tangent_jump(problem, s, y, cells, moved)
             progress = point.progress._replace(switches=point.progress.switches + 1)
             unlock = _unlock_if(mode.unlock == Unlock.UNTIL_CROSSING, Unlock.NONE, mode.unlock)
@@ -130,7 +141,13 @@ class SwitchSurfaces(Surfaces):
         old = self.window.within(mode._replace(unlock=None)).rate(problem.system.field)(*at)
         noise = 256 * problem.settings.eps * jnp.abs(rates(mode.cells, old))
         returning = due & (rates(moved, slope)[::-1] < -jnp.nan_to_num(noise, posinf=0))
-        return jnp.any(returning & problem.switches.traits.jumps_with_state[None])
+        returns = jnp.any(returning & problem.switches.traits.jumps_with_state[None])
+        return returns & jnp.any(problem.norm.state(jnp.abs(slope - old)) > self._negligible(point))
+
+    def _negligible(self, point: Point) -> jax.Array:
+        """A jump in the field that would not move the state by its tolerance in the whole solve."""
+        allowed = self.problem.norm.state(self.problem.norm.allowed(jnp.abs(point.y)))
+        return allowed / self.clock.span.astype(allowed.dtype)
 
     def weigh(self, step: Taken, crossing: Crossing | None, so_far: Conditioning) -> Conditioning:
         problem, (start, tried, accepted, point, _) = self.problem, step
@@ -147,7 +164,6 @@ class SwitchSurfaces(Surfaces):
         # A switch rests on its threshold if it ends the step in a cell that has no width.
         resting = jnp.all(crossing.samples.values[-1].reshape(2, -1) == 0, axis=0)
         resting &= traits.jumps_with_state
-        beyond = select(crossed, new.cells, old.cells + resting)
         entry = jnp.argmax((crossing.due & ~traits.is_kink[None]).ravel())
 
         def g(s: jax.Array, y: jax.Array) -> jax.Array:
@@ -158,13 +174,28 @@ class SwitchSurfaces(Surfaces):
             return locked.rate(problem.system.field.primal)(point.s, state(point.y))
 
         def note(so_far: Conditioning) -> Conditioning:
+            # An argument that a kink has flattened stays there, whatever the state.
+            y, uneven = (
+                state(point.y),
+                np.random.default_rng(0).uniform(1, 2, problem.norm.state_size),
+            )
+            push = vary(jnp.asarray(uneven, y.dtype), varying_axes(y))
+            rates = jax.jvp(lambda y: self._margins(point.s, y, old.cells), (y,), (push,))[1]
+            beyond = select(crossed, new.cells, old.cells + (resting & (rates[0] != 0)))
             before, after = jax.lax.map(slope, jnp.stack([old.cells, beyond]))
             h = (tried.end - start.s).astype(before.dtype)
             mean = jnp.abs(state(tried.trial.y - start.y)) / h
             size = jnp.maximum(jnp.maximum(jnp.abs(before), jnp.abs(after)), mean)
-            jump = jnp.max(jnp.abs(after - before) / jnp.maximum(size, jnp.finfo(size.dtype).tiny))
+            change = jnp.abs(after - before)
+            change = jnp.where(change > self._negligible(point), change, 0)
+            jump = jnp.max(change / jnp.maximum(size, jnp.finfo(size.dtype).tiny))
             jumps = jump > problem.settings.eps**0.5
-            error = self.relative_error(g, step, point.s, so_far)[0]
+            error, rounding = self.relative_error(g, step, point.s, so_far)
+            # A margin that leaps over zero has no speed to divide by, whatever its slope.
+            times = jnp.stack([start.s, crossing.before, crossing.after])
+            first, near, far = jax.vmap(lambda s: g(s, tried.state_at(problem, start.s, s)))(times)
+            leaps = jnp.abs(near - far) > 100 * rounding + 0.1 * jnp.abs(first)
+            error = select(leaps & (near > 100 * rounding), jnp.inf, error)
             error = select(crossed & jumps, error * jump.astype(error.dtype), 0)
             return so_far.noting(point.s, error).refusing(
                 start.s, (~crossed & jumps, Status.SLIDING)

@@ -14,8 +14,8 @@ from adjoint import Segment, Wanted, sweep
 from adjoint._trees import PyTree, fill_zeros, is_zero, pull_back
 
 from .._backward.backpropagate import backpropagate
-from .._backward.choice import DISCRETE
-from .._forward.integrate import Record, Values, integrate
+from .._forward.integrate import Record, Values
+from .._forward.passes import solve_forward
 from .._forward.summary import Summary, summarise
 from .._lax.one_kernel import in_one_kernel
 from .._lax.tuning import tuning
@@ -118,7 +118,7 @@ def compiled(one_pass: Callable[..., PyTree], problem: Problem, *args: PyTree) -
 @eqx.filter_jit
 def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> PyTree:
     def one(problem: Problem, y0: jax.Array) -> PyTree:
-        values, record = compiled(integrate, problem, y0, keep)
+        values, record = compiled(solve_forward, problem, y0, keep)
         # The final state is kept already, as the last of the saved ones.
         kept = record._replace(point=record.point._replace(y=None), dense=None)
         return values, summarise(problem, y0, record), kept if keep else None
@@ -208,7 +208,7 @@ def _normalised(
 
 
 def _check_second_order(problem: Problem) -> None:
-    if problem.settings.backward_pass == DISCRETE:
+    if not problem.settings.backward_pass.is_controlled and problem.forward.fixed_step is None:
         raise NotImplementedError(
             "gradient='discrete' has no second derivative. Use gradient='continuous' with "
             "jax.hessian or jax.jvp(jax.grad(...), ...)."

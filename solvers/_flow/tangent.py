@@ -5,7 +5,7 @@ adjoint gives second derivatives.
 """
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.loops import read
-from adjoint._trees import PyTree
+from adjoint._trees import PyTree, cotangent_leaves
 
 from .._backward.choice import with_backward_pass
 from .._forward.integrate import Values
 from .._forward.summary import Summary
+from .._lax.reductions import greatest
 from .._problem.options import PerSample
 from .._problem.problem import Instant, Problem, Save, System
 from .._switches.boundary import Flip, boundary_term
@@ -86,6 +87,21 @@ class _Field(_Tangent):
     @property
     def primal(self) -> Field:
         return self.system.field.primal
+
+    @property
+    def lower(self) -> tuple[Slope, int]:
+        return self.system.field, self.size
+
+    def relative_reach(self, z0: jax.Array) -> jax.Array:
+        """How far the inputs can move along their tangent before one changes by its own size. It
+        is zero for a higher derivative."""
+        given = zip(
+            jax.tree.leaves(self.system), cotangent_leaves(self.system, self.dot), strict=True
+        )
+        pairs = [self.split(z0)[:2], *((x, dot) for x, dot in given if dot is not None and x.size)]
+        each = [jnp.where(dot == 0, jnp.inf, jnp.abs(x) / jnp.abs(dot)) for x, dot in pairs]
+        least = functools.reduce(jnp.minimum, (-greatest(-x.astype(z0.dtype)) for x in each))
+        return jnp.where((least < jnp.inf) & (self.system.field is self.primal), least, 0)
 
     def with_tangent(self, fn: Callable[[Slope, jax.Array], jax.Array], z: jax.Array) -> jax.Array:
         y, y_dot, mark = self.split(z)
@@ -166,7 +182,7 @@ def _tangent_problem(problem: Problem, dot: System, ts_dot: jax.Array | None, si
         system=dataclasses.replace(problem.system, **parts),
         settings=dataclasses.replace(problem.settings, leaves=leaves, dense=0),
     )
-    return with_backward_pass(problem)
+    return with_backward_pass(problem, discrete=not problem.settings.backward_pass.is_controlled)
 
 
 def _first_state(
@@ -211,13 +227,12 @@ def _locking_kinks(problem: Problem, dot: Problem) -> tuple[Problem, Problem]:
     """Where the field has a kink in the state, its tangent jumps. That has a boundary term."""
     kinks = problem.system.field.primal.with_kinks().switches.size - problem.switches.size
     if kinks > _MOST_KINKS:
-        warnings.warn(
-            f"The field has {kinks} kinks, as a network of ReLUs does, and second derivatives "
-            f"follow only {_MOST_KINKS}: these leave out the movement of the kinks. Use a smooth "
-            "activation, or pass Options(switches=False) to accept that.",
-            stacklevel=2,
+        raise ValueError(
+            f"The field has {kinks} kinks, as a network of ReLUs does, and a second derivative can "
+            f"follow only {_MOST_KINKS}. Use a smooth activation, or pass Options(switches=False) "
+            "to leave out how the kinks move."
         )
-    if not 0 < kinks <= _MOST_KINKS:
+    if not kinks:
         return problem, dot
 
     def is_field(node: PyTree) -> bool:

@@ -98,6 +98,8 @@ def first_position(problem: Problem, point: Point, slope: jax.Array, weighs: boo
         return position
     values, slopes = _conditions_and_slopes(problem, point.s, point.y, slope)
     signs = first_signs(values, slopes, clock.whole.time(point.s), clock.span)
+    if problem.start.pending is not None:
+        signs = signs._replace(pending=problem.start.pending & (signs.side == 0))
     return position._replace(signs=signs, before=(point.s, point.y))
 
 

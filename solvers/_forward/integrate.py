@@ -2,14 +2,11 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import batched_together, blank_rows, loop, read, select, write_if
-from adjoint._tracing.varying import vary, varying_axes
-from adjoint._trees import PyTree
 
 from .._crossings.conditioning import Conditioning
 from .._crossings.modes import first_mode
@@ -20,12 +17,10 @@ from .._methods import control
 from .._methods.stepping import Point, Progress, first_point, may_step
 from .._problem.checks import input_status
 from .._problem.clock import Mode, as_given, cells_of, endless
-from .._problem.problem import Problem, Save
+from .._problem.problem import Adjustment, Problem, Save
 from .._problem.status import Status
 from .breakpoints import Breakpoints, cross_breakpoint, due_breakpoint, first_position
 from .tape import Anchors, StepBuffer, Tape
-
-_MOST_PASSES = 3
 
 
 class Values(NamedTuple):
@@ -59,8 +54,10 @@ class Record(NamedTuple):
     """Those of the switches, at each save."""
     conditioning: Conditioning | None
     dense: StepBuffer | None
-    tightening: jax.Array | None = None
-    """The factor on the tolerances that it was solved with."""
+    pending: jax.Array | None
+    """The events with an update that a stop came before."""
+    adjustment: Adjustment = Adjustment()
+    """Of the tolerances that it was solved with."""
 
 
 class _Saves(NamedTuple):
@@ -77,61 +74,10 @@ class _Carry(NamedTuple):
     anchors: Anchors | None
 
 
-def integrate(problem: Problem, y0: jax.Array, keep: bool) -> tuple[Values, Record]:
-    """Solve for one sample. `keep` asks for the tape that a gradient needs.
-
-    For a derivative, a solve whose crossings are too uncertain is done again more tightly.
-    """
-    has_tangents = problem.norm.has_tangents
-    switches = problem.switches
-    weighs = (keep or has_tangents) and (problem.has_events or switches.size > 0 or switches.hidden)
-    if not weighs:
-        return _integrate(problem, y0, keep, False)
-    if problem.forward.fixed_step is None and (
-        problem.has_events or not switches.traits.predicted.all()
-    ):
-        values, record = _until_certain(problem, y0, keep)
-    else:
-        values, record = _integrate(problem, y0, keep, True)
-    assert record.conditioning is not None
-    conditioning = record.conditioning._replace(
-        refusal=problem.agreed(record.conditioning.verdict(problem)), error=jnp.zeros(0)
-    )
-    if not has_tangents:
-        return values, record._replace(conditioning=conditioning)
-    point, refused = record.point, (record.point.progress.status == 0) & (conditioning.refusal != 0)
-    progress = point.progress._replace(
-        status=select(refused, conditioning.refusal, point.progress.status)
-    )
-    point = point._replace(s=select(refused, conditioning.s, point.s), progress=progress)
-    return jax.tree.map(lambda x: select(refused, jnp.nan, x), values), record._replace(
-        point=point, conditioning=conditioning
-    )
-
-
-def _until_certain(problem: Problem, y0: jax.Array, keep: bool) -> tuple[Values, Record]:
-    traced_once = eqx.filter_jit(_integrate)
-
-    def solve(factor: jax.Array) -> tuple[Values, Record]:
-        values, record = traced_once(problem.tightened(factor), y0, keep, True)
-        return values, record._replace(tightening=factor)
-
-    def again(carry: PyTree, active: jax.Array) -> PyTree:
-        factor, passes, _ = carry
-        values, record = solve(factor)
-        assert record.conditioning is not None
-        further = problem.agreed(record.conditioning.tightening(problem), jax.lax.pmin)
-        more = active & (further < 1) & (record.point.progress.status == 0) & (passes > 1)
-        return select(more, factor * further, factor), select(more, passes - 1, 0), (values, record)
-
-    one = vary(jnp.ones((), y0.dtype), varying_axes(y0))
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(solve, one))
-    start, _ = batched_together(((one, jnp.int32(_MOST_PASSES), blank), y0))
-    return loop(lambda carry: carry[1] > 0, again, start)[2]
-
-
-def _integrate(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> tuple[Values, Record]:
-    problem = problem.for_pass()
+def integrate(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> tuple[Values, Record]:
+    """One pass for one sample. `keep` asks for the tape that a gradient needs, and `weighs` for
+    the conditioning of the crossings."""
+    problem = problem.for_pass(keep)
     carry = _begin(problem, y0, keep, weighs)
     breakpoints = Breakpoints.begin(problem, carry.point, carry.position)
 
@@ -167,7 +113,7 @@ def _begin(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> _Carry:
         allowed = problem.norm.allowed(jnp.abs(y0))
         h = control.first_step(y0, slope, allowed, problem.clock.span, rules.method.order())
         h = problem.agreed(h, jax.lax.pmin)
-    progress = Progress.fresh(problem, problem.agreed(input_status(problem, y0)))
+    progress = Progress.fresh(problem, problem.agreed(input_status(problem, y0, slope)))
     point = first_point(problem, rate, s, y0, h, progress, mode, slope)
 
     capacity = max(settings.dense, settings.anchors * keep)
@@ -255,12 +201,14 @@ def _results(
         )
         last, final = (rest, last[1]), select(ok, point.y, jnp.nan)
     ys, cells = select((index < carry.saves.filled)[:, None], carry.saves[:2], last)
-    event_times = event_states = event_indices = None
+    event_times = event_states = event_indices = pending = None
     if problem.has_events:
         events = breakpoints.events()
         happened = jnp.arange(problem.settings.max_events) < position.fired
         event_times = select(happened, clock.whole.time(events.s), jnp.nan)
         event_indices = select(happened, events.which, -1)
+        if len(set(problem.system.stops)) == 2:
+            pending = position.signs.pending & ~jnp.array(problem.system.stops)
         event_states = events.y_after if problem.norm.has_tangents else None
     ys, event_times = barrier(jax.tree.map(lambda x: select(ok, x, jnp.nan), (ys, event_times)))
 
@@ -275,5 +223,14 @@ def _results(
         )
     taped = keep and problem.settings.anchors
     tape = Tape(carry.steps, carry.anchors) if carry.steps and taped else None
-    ends = point, position.piece, filled, event_indices, cells, position.conditioning
-    return Values(ys, event_times, event_states, final), Record(tape, breakpoints, *ends, dense)
+    ends = (
+        point,
+        position.piece,
+        filled,
+        event_indices,
+        cells,
+        position.conditioning,
+        dense,
+        pending,
+    )
+    return Values(ys, event_times, event_states, final), Record(tape, breakpoints, *ends)

@@ -24,13 +24,13 @@ class Summary(NamedTuple):
     event_indices: jax.Array | None
     step: jax.Array
     cells: jax.Array | None
-    jumped: jax.Array
-    """Whether the jumps at the final time, if there are any, were made."""
+    unfinished: tuple[jax.Array, jax.Array | None]
+    """`SolverState.jumped` and `SolverState.pending`."""
     dense: StepBuffer | None
 
 
 def summarise(problem: Problem, y0: jax.Array, record: Record) -> Summary:
-    clock, point = problem.clock, record.point
+    problem, clock, point = problem.adjusted(record.adjustment), problem.clock, record.point
     progress = point.progress._replace(status=_cause_of_failure(problem, point, y0))
     restarts = record.breakpoints.total + (0 if progress.switches is None else progress.switches)
     evaluations = restarts + problem.forward.method.cost() * progress.attempts
@@ -41,7 +41,7 @@ def summarise(problem: Problem, y0: jax.Array, record: Record) -> Summary:
         reached=clock.saves <= point.s,
         event_indices=record.event_indices,
         cells=record.cells,
-        jumped=jnp.asarray(clock.next_jump(record.piece) > point.s),
+        unfinished=(jnp.asarray(clock.next_jump(record.piece) > point.s), record.pending),
         step=control.bounded_step(problem.forward, point.h, point.s),
     )
 

@@ -37,6 +37,21 @@ def greatest(x: jax.Array) -> jax.Array:
     return _reduce(jax.lax.max, jnp.max, x)
 
 
+def _reduce_each(one: Callable, whole: Callable, vectors: Sequence[jax.Array]) -> jax.Array:
+    if vectors[0].size <= tuning().written_out or vectors[0].size > tuning().small_array:
+        return barrier(jnp.stack(list(map(one, vectors))))
+    return barrier(whole(barrier(jnp.stack(vectors)), axis=1))
+
+
+def totals(vectors: Sequence[jax.Array]) -> jax.Array:
+    """Of several vectors of one size, in few kernels."""
+    return _reduce_each(total, jnp.sum, vectors)
+
+
+def greatest_of_each(vectors: Sequence[jax.Array]) -> jax.Array:
+    return _reduce_each(greatest, jnp.max, vectors)
+
+
 def largest(values: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.maximum, values)
 

@@ -16,6 +16,11 @@ def shortest_step(s: jax.Array) -> jax.Array:
     return jnp.maximum(info.eps * jnp.abs(s), info.tiny / info.eps)
 
 
+def is_cornered(h: jax.Array, s: jax.Array, jumps: jax.Array | bool) -> jax.Array:
+    """Whether no shorter step would help. In the very shortest, rounding could hide a jump."""
+    return h <= select(jnp.asarray(jumps), 32, 1) * shortest_step(s)
+
+
 def bounded_step(control: Control, h: jax.Array, s: jax.Array) -> jax.Array:
     if control.fixed_step is not None:
         h = jnp.asarray(control.fixed_step, s.dtype)

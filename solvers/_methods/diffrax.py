@@ -90,6 +90,18 @@ class Diffrax(Method):
         error = jnp.maximum(jnp.abs(whole.error), jnp.abs(gap))
         return whole._replace(error=error, converged=jnp.all(both.converged))
 
+    def curve_of(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array) -> PyTree:
+        import diffrax
+
+        memory, solver = self.start(rate, s0, y), getattr(self.solver, "solver", self.solver)
+        if jax.tree.leaves(memory) and not isinstance(solver, diffrax.AbstractRungeKutta):
+            raise ValueError(
+                f"A step of {type(solver).__name__}() depends on the steps before it, so its exact "
+                "derivative cannot be taken. Use a Runge-Kutta solver, or to approximate the "
+                "gradient pass Options(backward_method='dopri5')."
+            )
+        return self.solver.step(_term(rate), s0, s1, y, None, memory, False)[2]
+
     def interpolate(self, curve: PyTree, s0: jax.Array, s1: jax.Array, s: jax.Array) -> jax.Array:
         y = self.solver.interpolation_cls(t0=s0, t1=s1, **curve).evaluate(s)
         return y.astype(jax.tree.leaves(curve)[0].dtype)

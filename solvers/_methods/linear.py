@@ -22,7 +22,10 @@ class Factored(NamedTuple):
     solve_transposed: Callable[[jax.Array], jax.Array]
 
 
-def factor_dense(matrix: jax.Array) -> Factored:
+def factor_dense(matrix: jax.Array, units: jax.Array | None = None) -> Factored:
+    if units is not None:
+        solve, transposed = factor_dense(matrix * (units[None] / units[:, None]))
+        return Factored(lambda b: units * solve(b / units), lambda b: transposed(b * units) / units)
     if len(matrix) > tuning().own_lu:
         solve = functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
         return Factored(solve, functools.partial(solve, trans=1))

@@ -17,6 +17,7 @@ from adjoint._tracing.loops import select
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
+from .._lax.reductions import greatest
 from .._problem.method import Rate, Trial
 from .explicit import Polynomial, combine
 from .linear import Factored, factor_banded, factor_dense
@@ -78,8 +79,15 @@ _STAGES = (
 
 class Rosenbrock(Polynomial):
     pattern: Pattern | None = eqx.field(default=None, static=True)
+    units: jax.Array | None = None
+    """Those of each entry, for one step. Pivots are chosen by size, which depends on them."""
     implicit = True
     slopes = len(_INTERPOLANT)
+
+    def for_step(self, h: jax.Array, rtol: jax.Array, allowed: jax.Array) -> "Rosenbrock":
+        least = float(jnp.finfo(allowed.dtype).tiny) ** 0.7
+        units = jnp.fmax(allowed / greatest(allowed), least)
+        return dataclasses.replace(self, units=jax.lax.stop_gradient(units))
 
     def for_costate(self) -> "Rosenbrock":
         return dataclasses.replace(self, pattern=self.pattern and self.pattern.transposed)
@@ -105,8 +113,7 @@ class Rosenbrock(Polynomial):
         y1 = y + combine(_WEIGHTS, stages[:-1])
         return Trial(y1, error, (y, slopes), None, jnp.bool_(False), jnp.bool_(True), outside)
 
-    def slopes_of(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array) -> jax.Array:
-        """Those of `step`, in a form that reverse mode can follow."""
+    def curve_of(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array) -> PyTree:
         h = (s1 - s0).astype(y.dtype)
         in_time, multiply, factored, _ = self._linearised(rate, s0, y, h)
 
@@ -114,7 +121,7 @@ class Rosenbrock(Polynomial):
             solvers = (lambda _, b, own=own: own(b) for own in factored)
             return jax.lax.custom_linear_solve(multiply, b, *solvers)
 
-        return _slopes(_stages(rate, s0, s1, y, in_time, solve), h)
+        return y, _slopes(_stages(rate, s0, s1, y, in_time, solve), h)
 
     def _linearised(
         self, rate: Rate, s: jax.Array, y: jax.Array, h: jax.Array
@@ -137,7 +144,7 @@ class Rosenbrock(Polynomial):
         products, in_time = found[:-1], found[-1]
         if pattern is None:
             matrix = shift * seeds - products.T
-            factored = factor_dense(jax.lax.stop_gradient(matrix))
+            factored = factor_dense(jax.lax.stop_gradient(matrix), self.units)
             return in_time, lambda x: jnp.sum(matrix * x[None], axis=1), factored, None
 
         def multiply(x: jax.Array) -> jax.Array:

@@ -14,11 +14,13 @@ from adjoint._tracing.barrier import decided_once
 from adjoint._tracing.loops import select
 from adjoint._trees import PyTree
 
-from .._problem.clock import Mode, Window
+from .._problem.clock import Mode, Unlock, Window
 from .._problem.method import Control, Rate, Trial
 from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
 from . import control
+from .explicit import Explicit
+from .resolution import bump_ratio, error_per_unit_step, unexplained_change, with_defect
 
 
 class Progress(NamedTuple):
@@ -59,9 +61,10 @@ def judge(
     error: jax.Array,
     cornered: jax.Array,
     not_finite: Status,
+    jumps: jax.Array | bool,
 ) -> tuple[Progress, jax.Array]:
     """Count a step with the ratio `error`, and say whether it is accepted. It is `cornered` if
-    no shorter one exists."""
+    no shorter one exists. `jumps` says that the field was seen to jump within it."""
     fixed = rules.fixed_step is not None
     accepted = decided_once(active & (~jnp.isnan(error) if fixed else error <= 1))
     rejected = active & ~accepted
@@ -71,15 +74,14 @@ def judge(
     if fixed:
         return progress.failing((rejected, Status.FIXED_STEP_FAILED)), accepted
     stuck = rejected & cornered
-    checks = (stuck & jnp.isnan(error), not_finite), (stuck, Status.STEP_TOO_SMALL)
-    return progress.failing(*checks), accepted
+    checks = (stuck & jnp.isnan(error), not_finite), (stuck & jumps, Status.HIDDEN_JUMP)
+    return progress.failing(*checks, (stuck, Status.STEP_TOO_SMALL)), accepted
 
 
-def may_step(rules: Control, progress: Progress) -> jax.Array:
-    counted = (
-        progress.attempts if progress.switches is None else progress.attempts - progress.switches
-    )
-    return (progress.status == 0) & (counted < rules.max_steps)
+def may_step(rules: Control, progress: Progress, at_saves: jax.Array | int = 0) -> jax.Array:
+    """Steps that had to end on a switch or at a save are not counted."""
+    free = at_saves if progress.switches is None else at_saves + progress.switches
+    return (progress.status == 0) & (progress.attempts - free < rules.max_steps)
 
 
 class Point(NamedTuple):
@@ -90,9 +92,11 @@ class Point(NamedTuple):
     h: jax.Array
     memory: PyTree
     peak: jax.Array | None
-    """The largest size so far of each tangent, if there are any."""
+    """The largest size so far of each entry, if a tolerance depends on that."""
     progress: Progress
     mode: Mode | None
+    mismatch: jax.Array | None = None
+    """How far a derivative that is meant to differ from the true one did so in the last step."""
 
 
 def first_point(
@@ -106,7 +110,10 @@ def first_point(
     slope: jax.Array | None = None,
 ) -> Point:
     memory = problem.forward.method.start(rate, s, y, slope)
-    return Point(s, y, h, memory, problem.norm.peak(y), progress, mode)
+    has_tangents, structure = problem.norm.has_tangents, problem.system.field.primal.structure
+    peak = jnp.abs(y) if has_tangents or problem.settings.scales_atol else None
+    mismatch = jnp.zeros_like(y) if has_tangents and structure.may_differ else None
+    return Point(s, y, h, memory, peak, progress, mode, mismatch)
 
 
 class Attempt(NamedTuple):
@@ -114,6 +121,9 @@ class Attempt(NamedTuple):
     trial: Trial
     error: jax.Array
     """The error ratio: NaN if the step is not finite, and infinite if it did not converge."""
+    jumps: jax.Array | bool = False
+    """Whether the field was seen to jump."""
+    mismatch: jax.Array | None = None
 
     def state_at(self, problem: Problem, start: jax.Array, s: jax.Array) -> jax.Array:
         return problem.forward.method.interpolate(self.trial.curve, start, self.end, s)
@@ -129,9 +139,25 @@ def attempt(problem: Problem, window: Window, point: Point, limit: jax.Array) ->
     allowed = problem.norm.allowed(jnp.abs(point.y))
     method = rules.method.for_step(end - point.s, jnp.min(rules.rtol), allowed)
     trial = method.step(rate, point.s, end, point.y, point.memory)
+    has_layers = problem.may_have_layer and rules.fixed_step is None
+    if has_layers and isinstance(method, Explicit):
+        trial = trial._replace(error=with_defect(problem, rate, point.s, end, trial))
     error = problem.norm.of_step(point.y, trial, point.peak, end - point.s, problem.clock.span)
+    if has_layers and problem.system.field.primal.structure.state_functions:
+        error = jnp.maximum(error, bump_ratio(problem, window, point.s, end, trial))
     failed = jnp.inf if rules.fixed_step is None else jnp.nan
-    return Attempt(end, trial, problem.agreed_error(select(trial.converged, error, failed)))
+    jumps: jax.Array | bool = False
+    mismatch = point.mismatch
+    if problem.settings.resolves_jumps:
+        more = error_per_unit_step(problem, point.s, end - point.s, point.y, trial)
+        if problem.norm.has_tangents:
+            unexplained, mismatch = unexplained_change(problem, window, point, end, trial)
+            more, jumps = jnp.maximum(more, unexplained), unexplained > 1
+        # A field that is not locked is stepped across its switches, and its gradient is refused.
+        is_locked = point.mode is None or point.mode.unlock == Unlock.NONE
+        error = select(is_locked & (more > error), more, error)
+    error = problem.agreed_error(select(trial.converged, error, failed))
+    return Attempt(end, trial, error, jumps, mismatch)
 
 
 @eqx.filter_jit
@@ -141,9 +167,9 @@ def settle(
     """Accept or reject a step, and choose the size of the next."""
     rules, trial = problem.forward, tried.trial
     wanted = control.bounded_step(rules, point.h, point.s)
-    cornered = wanted <= control.shortest_step(point.s)
+    cornered = control.is_cornered(wanted, point.s, tried.jumps)
     progress, accepted = judge(
-        rules, point.progress, active, tried.error, cornered, Status.FIELD_NOT_FINITE
+        rules, point.progress, active, tried.error, cornered, Status.FIELD_NOT_FINITE, tried.jumps
     )
     if trial.outside_pattern is not None:
         progress = progress.failing((active & trial.outside_pattern, Status.BAD_SPARSITY))
@@ -151,9 +177,6 @@ def settle(
     progress = progress._replace(stiffness=select(accepted, stiffness, progress.stiffness))
     taken = jnp.minimum(tried.end - point.s, wanted)
     h = select(active, control.next_step(rules, wanted, taken, tried.error), point.h)
-    s, y, memory, peak = select(
-        accepted,
-        (tried.end, trial.y, trial.memory, problem.norm.peak(trial.y, point.peak)),
-        (point.s, point.y, point.memory, point.peak),
-    )
-    return Point(s, y, h, memory, peak, progress, point.mode), accepted
+    peak = None if point.peak is None else jnp.maximum(point.peak, jnp.abs(trial.y))
+    moved = Point(tried.end, trial.y, h, trial.memory, peak, progress, point.mode, tried.mismatch)
+    return select(accepted, moved, point._replace(h=h, progress=progress)), accepted

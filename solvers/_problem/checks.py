@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._lax.reductions import every
+from .._lax.reductions import every, greatest
 from .method import Control
 from .norm import ratio
 from .problem import Problem
@@ -63,13 +63,24 @@ def control_checks(control: Control, eps: float, **more: Any) -> list[Check]:
     return [(~every(control.rtol + control.atol > 0), Status.BAD_TOLERANCE), *checks]
 
 
-def input_status(problem: Problem, y0: jax.Array) -> jax.Array:
+def input_status(problem: Problem, y0: jax.Array, slope: jax.Array) -> jax.Array:
     ts, first_step = problem.clock.whole.sign * problem.start.ts, problem.start.first_step
     timely = every(ts[1:] >= ts[:-1]) & every(jnp.isfinite(ts))
     if problem.system.jump_times is not None:
         timely &= ~jnp.any(jnp.isnan(problem.system.jump_times))
+    if problem.settings.rounds_times:
+        timely &= ~_lost_to_rounding(problem, *map(problem.norm.state, (y0, slope)))
     # The first step is chosen from this ratio too.
     size = ratio(y0, problem.norm.allowed(jnp.abs(y0)))
     controls = control_checks(problem.forward, problem.settings.eps, first_step=first_step)
     checks = (~timely, Status.BAD_TIMES), *controls, (jnp.isnan(size), Status.STATE_NOT_FINITE)
     return first_failure(jnp.int32(0), *checks)
+
+
+def _lost_to_rounding(problem: Problem, y0: jax.Array, slope: jax.Array) -> jax.Array:
+    """Whether the times are so late that their rounding is a hundredth of the solve, and would
+    move the state by as much. Those near zero may be equal by intent."""
+    ts = problem.start.ts
+    spacing = float(jnp.finfo(ts.dtype).eps) * jnp.abs(ts[0])
+    moves = greatest(jnp.abs(slope)) * spacing.astype(y0.dtype) > 1e-2 * greatest(jnp.abs(y0))
+    return moves & (spacing > 1e-3) & (spacing > 2e-2 * jnp.abs(ts[-1] - ts[0]))

@@ -60,6 +60,10 @@ class Method(eqx.Module):
     def step(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: PyTree) -> Trial:
         """A step from `s0` to `s1`."""
 
+    def curve_of(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array) -> PyTree:
+        """That of a step from `y`, in a form that reverse mode can follow."""
+        return self.step(rate, s0, s1, y, self.start(rate, s0, y)).curve
+
     @abc.abstractmethod
     def interpolate(self, curve: PyTree, s0: jax.Array, s1: jax.Array, s: jax.Array) -> jax.Array:
         """The state at `s`, within the step from `s0` to `s1`."""

@@ -21,6 +21,10 @@ Ends = Sequence[jax.Array]
 SMALL_LEAF = 16
 """A leaf of up to this many entries may hold unrelated quantities, each with a scale of its own."""
 
+CHAOTIC_ERROR = 3e-4
+"""In the Lorenz system, the gradient loses its last digit once one step's tolerance has grown to
+this share of the state. The errors of hundreds of steps add up, and a gradient feels them more."""
+
 
 class Norm(NamedTuple):
     """Measures errors in the vector that is solved for: a state, and then any tangents of it.
@@ -51,27 +55,24 @@ class Norm(NamedTuple):
     def ratio(self, error: jax.Array, size: jax.Array) -> jax.Array:
         return ratio(error, self.allowed(size), self.leaves)
 
-    def peak(self, y: jax.Array, so_far: jax.Array | None = None) -> jax.Array | None:
-        """The largest size that each tangent has had, now that the vector is `y`."""
-        if not self.has_tangents:
-            return None
-        size = jnp.abs(y[self.state_size :])
-        return size if so_far is None else jnp.maximum(so_far, size)
-
     def of_step(
         self, y: jax.Array, trial: Trial, peak: jax.Array | None, h: jax.Array, span: jax.Array
     ) -> jax.Array:
-        """The ratio of a step of size `h` from `y`, in a solve of length `span`."""
+        """The ratio of a step of size `h` from `y`, in a solve of length `span`. `peak` is the
+        largest size that each entry has had."""
         size, n, rules = magnitude(y, trial.y), self.state_size, self.of_tangents
         # 0 * y is NaN where the state overflowed, which would otherwise make any error tolerable.
         error = self.ratio(trial.error + 0 * trial.y, size)
-        if peak is None:
+        if peak is None or not self.has_tangents:
             return error
         leaves = [(start - n, stop - n) for start, stop in self.leaves if start >= n]
-        peak = jnp.maximum(peak, size[n:])
+        peak = jnp.maximum(peak[n:], size[n:])
         desired = scale_free_ratio(rules, trial.error[n:], size[n:], peak, leaves)
-        least = least_size(self.of_state, jnp.ones((), size.dtype))
-        faded = faded_ratio(rules, trial.error[n:], (y[n:], trial.y[n:]), peak, least, leaves)
+        least, ends = least_size(self.of_state, jnp.ones((), size.dtype)), (y[n:], trial.y[n:])
+        desired = jnp.maximum(
+            desired, faded_entries_ratio(rules, trial.error[n:], ends, peak, leaves)
+        )
+        faded = faded_ratio(rules, trial.error[n:], ends, peak, least, leaves)
         return jnp.maximum(capped_ratio(self.of_state, error, desired, h, span), faded)
 
 
@@ -123,6 +124,20 @@ def faded_ratio(
         relative = jnp.minimum(scaled(own_error, rtol * size + control.atol * least), exponential)
         ratios.append(greatest(jnp.where(size < 1e-2 * top, relative, 0)))
     return largest(ratios)
+
+
+def faded_entries_ratio(
+    control: Control, error: jax.Array, ends: Ends, peak: jax.Array, leaves: Leaves
+) -> jax.Array:
+    """`faded_ratio` for single entries of the large leaves. Some of so many are always near zero,
+    so it asks less, and only of those that are far down and keep their sign."""
+    (before, after), size = ends, magnitude(*ends)
+    rtol = jnp.maximum(control.rtol, 1e-5)
+    exponential = 1e-3 * scaled(jnp.abs(after - before), size) ** control.method.order() / rtol
+    relative = jnp.minimum(scaled(jnp.abs(error), rtol * size), exponential)
+    faded = jnp.where((size < 1e-4 * peak) & ((before > 0) == (after > 0)), relative, 0)
+    large = [greatest(faded[start:stop]) for start, stop in leaves if stop - start > SMALL_LEAF]
+    return largest([jnp.zeros((), size.dtype), *large])
 
 
 def scale_free_ratio(

@@ -104,8 +104,8 @@ class BackwardProbe(eqx.Module):
     drift: jax.Array
     """The largest gap between the state solved backward and the forward one, in tolerances."""
     amplification: jax.Array
-    """How many tolerances one step's error can grow to by the time it reaches the loss. As this
-    nears `1 / rtol`, as in a chaotic system, the solution and its gradient lose all meaning."""
+    """How many tolerances one step's error can grow to by the time it reaches the loss. In a
+    chaotic system this grows until the gradient is refused."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         zero, self._failures = jnp.zeros(shape), jnp.zeros((*shape, STATUS_COUNT))
@@ -130,6 +130,8 @@ class SolverState(eqx.Module):
     step: jax.Array
     jumped: jax.Array | bool = True
     """Whether the jumps at `t` have been made. An event that stops the solve comes before them."""
+    pending: jax.Array | None = None
+    """Which events were still to fire at `t` when another one stopped the solve."""
 
 
 class Options(eqx.Module):
@@ -138,7 +140,8 @@ class Options(eqx.Module):
     Attributes:
         first_step: The size of the first trial step. Estimated by default.
         max_step: The largest step.
-        fixed_step: Take steps of this size, with no error control in either pass.
+        fixed_step: Take steps of this size, with no error control. The gradient is then the
+            exact derivative of those steps.
         safety, growth, shrink: The next step is `safety` times the one that would just meet
             the tolerance, but between `shrink` and `growth` times the last one.
         anchors: How many checkpoints, and how many recent steps, a gradient may keep. By default
@@ -152,7 +155,8 @@ class Options(eqx.Module):
         seminorm: Leave the parameter integral out of the backward error control. This can be
             faster, and is silently wrong where that integral varies faster than the costate.
         switches: Whether to find the field's comparisons, signs, roundings and table searches,
-            and end a step at each. If not, the gradient ignores how their times move.
+            and end a step at each. If not, the gradient ignores how their times move,
+            and does not check the field for other jumps.
         probe: A `BackwardProbe`.
         sparsity: For `method="stiff"`, the Jacobian's pattern over the flat state, as a boolean
             array or a SciPy sparse matrix.

@@ -90,6 +90,14 @@ class Settings:
     progress: bool = False
     backward_pass: Any = None
     """The `BackwardPass`, which is chosen as soon as the system has been traced."""
+    scales_atol: bool = False
+    """Whether `atol` is the default, which is relative to the size of the state."""
+    rounds_times: bool = False
+    """Whether the times were traced, so that rounding may have moved them unseen."""
+    resolves_jumps: bool = False
+    """Whether the forward steps close in on a jump of the field, as a derivative needs."""
+    is_linear: bool = False
+    """Whether the field is known to be linear in the state, though it may not look it."""
     split_over: tuple[Hashable, ...] = ()
     """Inside `shard_map`, the axes over which devices share one state, and so their steps."""
 
@@ -106,11 +114,22 @@ class Start(NamedTuple):
     clock: Clock
     first_step: jax.Array | None
     resumed_at: jax.Array | None
+    pending: jax.Array | None = None
+    """The events that were due when the solve that this one resumes was stopped."""
 
     def first_piece(self) -> jax.Array:
         """A resumed solve starts after the jumps that the one before it ended with."""
         resumed = self.resumed_at is not None and self.resumed_at == self.ts[0]
         return self.clock.piece_at(self.clock.start, resumed)
+
+
+class Adjustment(NamedTuple):
+    """How one sample's tolerances differ from the problem's."""
+
+    factor: jax.Array | None = None
+    """On all of them, as far as the precision allows."""
+    sizes: jax.Array | None = None
+    """Of the state's entries, which the default `atol` is relative to."""
 
 
 class Problem(eqx.Module):
@@ -124,11 +143,41 @@ class Problem(eqx.Module):
     def clock(self) -> Clock:
         return self.start.clock
 
-    def for_pass(self) -> "Problem":
-        """With the times that every step reads computed once."""
+    @property
+    def is_checked(self) -> bool:
+        """Whether its derivatives look for jumps of the field that the search did not find."""
+        structure = self.system.field.primal.structure
+        rough = structure.rough
+        if self.settings.is_linear:
+            rough = [
+                x for x in rough if not x.of_state and (self.norm.has_tangents or not x.is_entire)
+            ]
+        return bool(rough) and structure.can_be_checked and self.forward.fixed_step is None
+
+    @property
+    def may_have_layer(self) -> bool:
+        """Whether the field can change steeply with the state."""
+        rough = () if self.settings.is_linear else self.system.field.primal.structure.rough
+        return any(x.of_state and not x.in_network for x in rough)
+
+    @property
+    def least_jump(self) -> jax.Array:
+        """The smallest jump that they look for, relative to the field. Noise must not count."""
+        return jnp.maximum(10 * self.backward.rtol, max(1e-6, 30 * self.system.field.primal.eps))
+
+    @property
+    def most_blur(self) -> jax.Array:
+        """How much the field may change, relative to itself, as its inputs are rounded."""
+        return jnp.maximum(3 * self.least_jump, max(3e-5, 10 * self.settings.eps**0.5))
+
+    def for_pass(self, taped: bool) -> "Problem":
+        """With the times that every step reads computed once. A gradient reads a `taped` pass."""
         start, end, saves = barrier((self.clock.start, self.clock.end, self.clock.saves))
         clock = self.clock._replace(start=start, end=end, saves=saves)
-        return dataclasses.replace(self, start=self.start._replace(clock=clock))
+        taped = taped and self.settings.anchors > 0 and self.settings.backward_pass.is_controlled
+        resolves = self.is_checked and (taped or self.norm.has_tangents)
+        settings = dataclasses.replace(self.settings, resolves_jumps=resolves)
+        return dataclasses.replace(self, start=self.start._replace(clock=clock), settings=settings)
 
     @property
     def norm(self) -> Norm:
@@ -160,10 +209,12 @@ class Problem(eqx.Module):
         settings = dataclasses.replace(self.settings, anchors=anchors, replays=anchors > 0)
         return dataclasses.replace(self, settings=settings)
 
-    def tightened(self, factor: jax.Array | None) -> "Problem":
-        """With all tolerances times `factor`, as far as the precision allows."""
+    def adjusted(self, adjustment: Adjustment) -> "Problem":
+        (factor, sizes), forward = adjustment, self.forward
+        if sizes is not None:
+            forward = dataclasses.replace(forward, atol=forward.atol * sizes)
         if factor is None:
-            return self
+            return dataclasses.replace(self, forward=forward)
 
         def tighter(rules: Control) -> Control:
             least = jnp.minimum(rules.rtol, 64 * self.settings.eps)
@@ -173,9 +224,7 @@ class Problem(eqx.Module):
             )
             return dataclasses.replace(rules, rtol=rtol, atol=rules.atol * ratio)
 
-        return dataclasses.replace(
-            self, forward=tighter(self.forward), backward=tighter(self.backward)
-        )
+        return dataclasses.replace(self, forward=tighter(forward), backward=tighter(self.backward))
 
     def with_methods(self, change: Callable[[Method], Method]) -> "Problem":
         passes = self.forward, self.backward
@@ -207,7 +256,7 @@ class Problem(eqx.Module):
             return fn(dataclasses.replace(self, system=system, start=start), *mapped)
 
         times = 0 if self.start.ts.ndim == 2 else None
-        axes = Start._make([times, times, 0, 0])
+        axes = Start._make([times, times, 0, 0, 0])
         mapped_one = jax.vmap(
             one, (axes, 0, *[0] * len(mapped)), out_axes, axis_size=self.settings.samples
         )

@@ -45,6 +45,9 @@ class Status(enum.IntEnum):
     COSTATE_UNDERFLOW = 25
     BAD_SPARSITY = 26
     NO_EVENT = 27
+    HIDDEN_JUMP = 28
+    ILL_CONDITIONED = 29
+    BELOW_TOLERANCE = 30
 
 
 class SolveError(RuntimeError):
@@ -106,6 +109,15 @@ _MESSAGES = {
     "Options(sparsity=...). Row i must be true at each entry of the state that entry i of f reads.",
     Status.NO_EVENT: "has no last time, and no event stopped it, {where}. Check the condition and "
     "its direction, or end ts with a finite time.",
+    Status.HIDDEN_JUMP: "has no gradient to give, {where}: the field jumps there in a way that "
+    "cannot be followed, or changes too steeply for its precision. Write the jump with jnp.where "
+    "or jnp.sign, outside any callback; declare it with Jumps or an Event; or make it smoother.",
+    Status.ILL_CONDITIONED: "has no gradient to give: the errors of its steps grow until no digit "
+    "of the result is right, as in a chaotic system. Solve over a shorter time, split the solve "
+    "into short windows that each start from data, or tighten rtol.",
+    Status.BELOW_TOLERANCE: "has no gradient to give: the loss magnifies a state that is no larger "
+    "than atol, as a logarithm does, so no digit of it is right. Pass an atol far below the "
+    "smallest state that matters, or solve for that state's logarithm.",
 }
 
 

@@ -32,7 +32,8 @@ class Flip(NamedTuple):
     """
 
     first: jax.Array
-    """The cells before the first flip."""
+    last: jax.Array
+    """These two are the cells before the first flip, and after the last."""
     before: jax.Array
     after: jax.Array
     entry: jax.Array
@@ -70,21 +71,25 @@ def boundary_term(
             "The field has switches, across which only first and second derivatives are known. "
             "If the solution meets none, pass Options(switches=False)."
         )
-    side = read(flip.after > flip.before, flip.entry).astype(jnp.int32)
     first, before, after = flip.first, flip.before, flip.after
 
-    def own(margins: jax.Array) -> jax.Array:
-        return read(read(margins, side), flip.entry)
-
-    def margin(t: jax.Array, y: jax.Array) -> jax.Array:
-        return own(field.margins(t, y, flip.first, offsets))
+    def crossed(margins: jax.Array) -> jax.Array:
+        return jnp.where(flip.last > first, margins[1], margins[0])
 
     fixed, at, start = jax.lax.stop_gradient((field, t, y))
-    _, speed = jax.jvp(
-        lambda t, y: own(fixed.read(t, y, Locking(flip.first)).margins),
+    _, speeds = jax.jvp(
+        lambda t, y: crossed(fixed.read(t, y, Locking(first)).margins),
         (at, start),
         (jnp.ones_like(t), fixed(flip.t_before, start, first)),
     )
+    # A switch whose own margin stands still was moved by another, and keeps that one's time.
+    moving = (flip.last != first) & jnp.isfinite(speeds) & (speeds != 0)
+    entry = select(read(moving, flip.entry), flip.entry, jnp.argmax(moving).astype(jnp.int32))
+    speed = read(speeds, entry)
+
+    def margin(t: jax.Array, y: jax.Array) -> jax.Array:
+        return read(crossed(field.margins(t, y, first, offsets)), entry)
+
     # A gradient is refused before this, if the field jumps where the margin does not move.
     slowness = select(jnp.isfinite(speed) & (speed != 0), 1 / speed, 0)
     gap = margin(t, y)

@@ -11,9 +11,10 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from .graph import Constant, Graph, Node, Operand, array_type
+from .graph import Constant, Graph, Node, Operand, only_reshapes
 
 _ANALYTIC: dict[str, Callable[..., float]] = {
     **{name: getattr(np, name) for name in "exp expm1 log log1p sqrt tanh sin cos square".split()},  # noqa: SIM905
@@ -28,11 +29,12 @@ _PIECEWISE: dict[str, Callable[..., float]] = {
     "abs": np.abs,
     "max": np.maximum,
     "min": np.minimum,
+    "lt": np.less,
+    "gt": np.greater,
     "not": np.logical_not,
     "and": np.logical_and,
     "or": np.logical_or,
 }
-_SHAPING = "broadcast_in_dim", "reshape", "squeeze", "pvary", "copy", "convert_element_type"
 _FURTHEST = 64
 
 
@@ -46,24 +48,20 @@ def _scattered(*origin: Hashable) -> _Number:
 
 
 def _constant(operand: Constant) -> _Number:
-    array = np.asarray(operand.value)
-    if array.size == 1 and array.dtype.kind in "biuf":
-        return _Number(float(array.item()), True)
+    value = operand.value
+    if np.size(value) == 1 and getattr(jax.typeof(value).dtype, "kind", "") in tuple("biuf"):
+        return _Number(float(np.asarray(value).item()), True)
     return _scattered(id(operand.value))
 
 
 def _is_elementwise(node: Node) -> bool:
-    if node.name not in _SHAPING:
-        return node.name in (*_ANALYTIC, *_PIECEWISE, "select_n", "integer_pow")
-    before, after = array_type(node.eqn.invars[0]), array_type(node.eqn.outvars[0])
-    truncates = before.dtype.kind == "f" and after.dtype.kind != "f"
-    return not truncates and (before.size == 1 or before.shape == after.shape)
+    return only_reshapes(node) or node.name in (*_ANALYTIC, *_PIECEWISE, "select_n", "integer_pow")
 
 
 def _evaluate(node: Node, given: list[_Number]) -> _Number:
     name, values = node.name, [np.float64(x.value) for x in given]
     known = all(x.known for x in given)
-    if name in _SHAPING:
+    if only_reshapes(node):
         return given[0]
     if name == "select_n" and (given[0].known or len(set(given[1:])) == 1):
         return given[1 + int(values[0]) * given[0].known]
@@ -84,22 +82,9 @@ class Continuity:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.maker = {number: node for node in graph.nodes for number in node.outputs}
-        # Values that are computed alike share a name, such as the two of `y[0]` in one line.
-        self.names: dict[int, int] = {number: number for number in graph.inputs}
-        seen: dict[Hashable, int] = {}
-        for node in graph.nodes:
-            is_plain = (
-                node.name == node.eqn.primitive.name
-                and not node.bodies
-                and not ({"jaxpr", "call_jaxpr"} & set(node.eqn.params) or node.eqn.effects)
-            )
-            how = (node.name, repr(node.eqn.params)) if is_plain else id(node)
-            for place, number in enumerate(node.outputs):
-                key = how, place, tuple(map(self._name, node.inputs))
-                self.names[number] = seen.setdefault(key, number)
 
     def _name(self, operand: Operand) -> Hashable:
-        return self.names[operand] if isinstance(operand, int) else _constant(operand)
+        return operand if isinstance(operand, int) else _constant(operand)
 
     def across(self, switch: Node) -> bool:
         """`switch` is a comparison or a `sign`."""
@@ -112,7 +97,7 @@ class Continuity:
         def on_threshold(operand: Operand, depth: int = 0) -> _Number:
             if isinstance(operand, Constant):
                 return _constant(operand)
-            name, node = self.names[operand], self.maker.get(operand)
+            name, node = operand, self.maker.get(operand)
             if name not in fixed:
                 if node is None or depth > _FURTHEST or not _is_elementwise(node):
                     fixed[name] = _scattered(name)
@@ -124,11 +109,10 @@ class Continuity:
         if isinstance(moving, Constant):
             moving, level = level, moving
         fixed[self._name(moving)] = on_threshold(level)
-        twins = self._name(switch.outputs[0])
         sides = _Number(-float(switch.name == "sign"), True), _Number(1.0, True)
         differing: dict[int, tuple[_Number, _Number]] = {}
         for node in self.graph.nodes:
-            if self._name(node.outputs[0] if node.outputs else Constant(0)) == twins:
+            if node is switch:
                 differing[node.outputs[0]] = sides
             elif differing.keys() & node.sources:
                 if not _is_elementwise(node):

@@ -1,31 +1,34 @@
 """A traced field, which can be evaluated with its switches locked."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adjoint._tracing.closures import Hoisted
-from adjoint._tracing.jaxpr_key import ComparableJaxpr
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
-from .graph import Graph, Node, array_type, flatten
+from .._lax.reductions import every, rms
+from .graph import Node, array_type
 from .locked import Evaluation, Locking, Lookup, Reading, is_of_state
-from .nonlinearities import Nonlinearity, find_nonlinearities
-from .search import Dependence, Switch, Switches, Varies, search
-from .tables import find_tables, read_shape
+from .search import Switch, Switches
+from .structure import Structure, analysed, with_kinks
+from .tables import read_shape
 
 Offsets = tuple[jax.Array, ...]
 """Zeros that are added to what is read from each table, and so get those entries' cotangent."""
 
 Cells = jax.Array | None
 """The cell that each switch is locked in. With `None`, the field is as the user wrote it."""
+
+_ARGUMENT_CHANGE = 16
+"""A nonlinear function's argument may move in a step by this times the fifth root of `rtol`."""
 
 Moving = Literal["none", "nested", "state", "all"]
 _MOVES: dict[Moving, Callable[[Switch], bool]] = {
@@ -34,36 +37,6 @@ _MOVES: dict[Moving, Callable[[Switch], bool]] = {
     "state": is_of_state,
     "all": lambda _: True,
 }
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Structure:
-    """What is known of a field apart from its numbers. Its graph's inputs are the parameters, the
-    tables, the time and the state."""
-
-    traced: ComparableJaxpr
-    switches: Switches
-    lookups: tuple[Sequence[Node], ...] = ()
-    """For each table."""
-
-    @functools.cached_property
-    def deciding(self) -> tuple[Node, ...]:
-        """The nodes that the margins need."""
-        return self.switches.graph.needed_for(n.outputs[0] for n in self.switches.found)
-
-    @functools.cached_property
-    def nonlinearities(self) -> list[Nonlinearity] | None:
-        return None if self.switches.size else find_nonlinearities(self.switches.graph)
-
-    @functools.cached_property
-    def places(self) -> dict[Node, tuple[int, int]]:
-        """Each lookup's table, and its start among that table's offsets."""
-        places = {}
-        for table, nodes in enumerate(self.lookups):
-            start = 0
-            for node in nodes:
-                places[node], start = (table, start), start + math.prod(read_shape(node))
-        return places
 
 
 class Slope(Protocol):
@@ -86,7 +59,7 @@ class Field(eqx.Module):
 
     @classmethod
     def of(cls, fn: Hoisted, finds_switches: bool) -> "Field":
-        whole, structure = _analysed(fn.traced, finds_switches)
+        whole, structure = analysed(fn.traced, finds_switches)
         if not structure.lookups:
             return cls(fn.captured, (), structure)
         # Tables that the field computes from its parameters are computed once, here.
@@ -104,7 +77,7 @@ class Field(eqx.Module):
 
     def with_kinks(self) -> "Field":
         """This field, locking also the switches that only second derivatives feel."""
-        return Field(self.parameters, self.tables, _with_kinks(self.structure))
+        return Field(self.parameters, self.tables, with_kinks(self.structure))
 
     @property
     def primal(self) -> "Field":
@@ -123,18 +96,37 @@ class Field(eqx.Module):
         """Whether it surely has no switch and no kink."""
         return self.structure.nonlinearities is not None
 
-    def nonlinear_arguments(self, t: jax.Array, y: jax.Array) -> list[jax.Array]:
-        """The argument of each nonlinear function of a smooth field, on that function's scale."""
+    def turns_sharply(self, ts: jax.Array, ys: jax.Array, rtol: jax.Array) -> jax.Array:
+        """Whether a step between two points is too long for a nonlinear function of a smooth field.
+        An error estimate can see under a hundredth of a feature that no step was shortened for."""
         found, graph = self.structure.nonlinearities or [], self.switches.graph
         part = graph._replace(outputs=tuple(one.argument for one in found)).pruned()
-        values, _ = Evaluation(t.dtype)(Switches(part, {}, {}, False), self._inputs(t, y), None)
-        return [one.scale(x) for one, x in zip(found, values, strict=True) if x.size]
+
+        def arguments(t: jax.Array, y: jax.Array) -> list[jax.Array]:
+            values, _ = Evaluation(t.dtype)(Switches(part, {}, {}, False), self._inputs(t, y), None)
+            return [one.scale(x) for one, x in zip(found, values, strict=True) if x.size]
+
+        # A high power, as the error has, but a mean, since a layer's units share one tolerance.
+        changes = (rms(jnp.abs(x[1] - x[0]) ** 2) for x in jax.vmap(arguments)(ts, ys))
+        return ~every([True, *(x <= (_ARGUMENT_CHANGE * rtol**0.2) ** 2 for x in changes)])
+
+    def time_measures(self, t: jax.Array) -> list[jax.Array]:
+        """The arguments of its nonlinear functions of time alone, each on that function's scale."""
+        return self.structure.time_functions([*self.parameters, *self.tables, t, None])[1]
+
+    def state_measures(self, t: jax.Array, y: jax.Array) -> list[jax.Array]:
+        """Likewise for its functions of the state that can make a bump."""
+        functions = self.structure.state_functions
+        return functions(self._inputs(t, y[: self.size]))[1] if functions else []
+
+    @property
+    def eps(self) -> float:
+        """The precision of the coarsest numbers that it computes."""
+        return max((float(jnp.finfo(dtype).eps) for dtype in self.structure.dtypes), default=0)
 
     @property
     def uses_float16(self) -> bool:
-        nodes = self.switches.graph.nodes
-        values = (var for node in nodes for var in (*node.eqn.invars, *node.eqn.outvars))
-        return any(getattr(var.aval, "dtype", None) == jnp.float16 for var in values)
+        return np.dtype(np.float16) in self.structure.dtypes
 
     @property
     def largest_array(self) -> int:
@@ -145,7 +137,7 @@ class Field(eqx.Module):
     def __call__(
         self, t: jax.Array, y: jax.Array, cells: Cells = None, offsets: Offsets | None = None
     ) -> jax.Array:
-        if not self.switches.size:
+        if not (self.switches.size or self.switches.graph.is_rewritten):
             return jax.core.eval_jaxpr(self.structure.traced.jaxpr, self.parameters, t, y)[0]
         return _evaluate(self, t, y, cells, offsets)
 
@@ -196,7 +188,7 @@ class Field(eqx.Module):
             return read(table)
 
         inputs, nodes = self._inputs(t, y), self.switches.graph.nodes
-        Evaluation(t.dtype, lookup=note)(self.switches, inputs, Locking(cells), nodes)
+        Evaluation(t.dtype, lookup=note, reads=True)(self.switches, inputs, Locking(cells), nodes)
         return tuple(jnp.concatenate([found[n] for n in nodes]) for nodes in self.structure.lookups)
 
     def _inputs(self, t: jax.Array, y: jax.Array) -> list[jax.Array | None]:
@@ -229,36 +221,5 @@ def _evaluate(
 def _read(
     field: Field, at: PyTree, locking: Locking, moving: Moving, offsets: PyTree, ignores_stops: bool
 ) -> PyTree:
-    evaluate = Evaluation(at[0].dtype, _MOVES[moving], ignores_stops, field._lookup(offsets))
+    evaluate = Evaluation(at[0].dtype, _MOVES[moving], ignores_stops, field._lookup(offsets), True)
     return evaluate(field.switches, field._inputs(*at), locking, field.structure.deciding)[1]
-
-
-def _search(graph: Graph, kinks: bool) -> Switches:
-    fixed = [Dependence()] * (len(graph.inputs) - 2)
-    return search(
-        graph, [*fixed, Dependence(Varies.AFFINELY), Dependence(Varies.WITH_STATE)], kinks
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _analysed(traced: ComparableJaxpr, finds_switches: bool) -> tuple[Graph, Structure]:
-    """Cached, so that equal fields have one structure, and share their compiled solves."""
-    whole = flatten(traced.jaxpr)
-    if not finds_switches:
-        return whole, Structure(traced, Switches(whole, {}, {}, False))
-    switches = _search(whole, kinks=False)
-    tables = find_tables(switches) if switches.size else {}
-    # A table that is a parameter already takes its place, and leaves a number that nothing reads.
-    parameters = [-1 - number if number in tables else number for number in whole.inputs[:-2]]
-    graph = whole._replace(inputs=(*parameters, *tables, *whole.inputs[-2:])).pruned()
-    return whole, Structure(
-        traced, dataclasses.replace(switches, graph=graph), tuple(tables.values())
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _with_kinks(structure: Structure) -> Structure:
-    if not structure.switches.dependence:
-        return structure
-    switches = _search(structure.switches.graph, kinks=True)
-    return dataclasses.replace(structure, switches=switches)

@@ -1,24 +1,15 @@
-"""A jaxpr with its calls inlined, so that a switch and its uses lie side by side."""
+"""A field as a list of operations, in which a switch and its uses lie side by side."""
 
 import dataclasses
-import itertools
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.typing import ArrayLike
 
-_JAX_SOURCE = " at " + os.path.dirname(jax.__file__) + os.sep
-_CALLS = "jit", "closed_call", "remat2"
-
-# JAX's own functions that stay whole: some are a switch each, and others only look like one inside.
-_ONE_SWITCH = "searchsorted", "remainder", "floor_divide", "divmod", "signbit", "relu", "relu6"
-_SMOOTH_SOURCES = "nn", "linalg", "random", "special"
-# Those that are continuous, whatever they compare.
-_KINKED = "leaky_relu", "hard_tanh", "selu", "sparse_sigmoid", "hard_sigmoid", "hard_silu"
-
+from .operations import Smoothness, smoothness_of
 
 Atom = core.Var | core.Literal
 
@@ -39,9 +30,16 @@ class Node:
     inputs: tuple[Operand, ...]
     outputs: tuple[int, ...]
     bodies: tuple["Graph", ...]
-    """The branches of a `cond`, or the body of a loop."""
+    """The branches of a `cond`, or the body of a loop or of a function with the user's own rule."""
     inside: str
     """The continuous function of JAX's own that it is a part of, if any."""
+    is_clamped_root: bool = False
+    """Whether it is a root of something that is flat wherever it is zero, as `maximum(x, 0)` is.
+    Its slope there is zero, where the chain rule would give zero times infinity."""
+
+    @property
+    def smoothness(self) -> Smoothness:
+        return smoothness_of(self.eqn.primitive.name)
 
     @property
     def sources(self) -> list[int]:
@@ -49,6 +47,14 @@ class Node:
 
     def bind(self, operands: Sequence[ArrayLike]) -> list[jax.Array]:
         """The equation as it was traced."""
+        if not self.is_clamped_root:
+            return self._bind(operands)
+        x, *rest = map(jnp.asarray, operands)
+        (at_zero,) = jax.lax.stop_gradient(self._bind([jnp.zeros_like(x), *rest]))
+        (result,) = self._bind([jnp.where(x == 0, jnp.ones_like(x), x), *rest])
+        return [jnp.where(jnp.broadcast_to(x == 0, result.shape), at_zero, result)]
+
+    def _bind(self, operands: Sequence[ArrayLike]) -> list[jax.Array]:
         primitive = self.eqn.primitive
         with self.eqn.ctx.manager:
             result = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params))
@@ -59,6 +65,8 @@ class Graph(NamedTuple):
     inputs: tuple[int, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Operand, ...]
+    is_rewritten: bool = False
+    """Whether it is better behaved than its jaxpr at some singular point."""
 
     def needed_for(self, values: Iterable[int], effects: bool = False) -> tuple[Node, ...]:
         """The nodes that the values depend on, short of the graph's inputs."""
@@ -69,6 +77,13 @@ class Graph(NamedTuple):
                 kept.append(node)
                 live.update(node.sources)
         return tuple(reversed(kept))
+
+    def walk(self) -> Iterator[Node]:
+        """All its nodes, at any depth."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
 
     def pruned(self) -> "Graph":
         return self._replace(nodes=self.needed_for(numbers(self.outputs), effects=True))
@@ -83,65 +98,16 @@ def array_type(var: Atom) -> jax.core.ShapedArray:
     return var.aval
 
 
-def flatten(jaxpr: core.Jaxpr) -> Graph:
-    """Its inputs are the jaxpr's constants and then its arguments."""
-    return _flatten(jaxpr, [], "")
+def is_real(var: Atom) -> bool:
+    return jax.dtypes.issubdtype(array_type(var).dtype, jnp.floating)
 
 
-def _flatten(jaxpr: core.Jaxpr, constants: Sequence[Operand], inside: str) -> Graph:
-    fresh, nodes = itertools.count(), []
-
-    def inline(body: core.Jaxpr, given: Sequence[Operand], inside: str) -> list[Operand]:
-        values = dict(zip([*body.constvars, *body.invars], given, strict=True))
-
-        def operand(var: Atom) -> Operand:
-            return Constant(var.val) if isinstance(var, core.Literal) else values[var]
-
-        for eqn in body.eqns:
-            inputs, (own, source) = tuple(map(operand, eqn.invars)), function_of_jax(eqn)
-            is_smooth = any(word in source for word in _SMOOTH_SOURCES) and own not in _KINKED
-            if eqn.primitive.name in _CALLS and own not in _ONE_SWITCH and not is_smooth:
-                is_continuous = own in _KINKED or own == "_interp"
-                within = f"{own}/{len(inputs)}" if is_continuous else inside
-                called, held = _opened(_called(eqn))
-                results = inline(called, [*held, *inputs], within)
-            else:
-                results = [next(fresh) for _ in eqn.outvars]
-                name = own if own in _ONE_SWITCH else eqn.primitive.name
-                bodies = tuple(_flatten(*_opened(body), inside) for body in _bodies(eqn))
-                nodes.append(Node(eqn, name, inputs, tuple(numbers(results)), bodies, inside))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(operand, body.outvars))
-
-    count = len(jaxpr.constvars) + len(jaxpr.invars) - len(constants)
-    inputs = tuple(itertools.islice(fresh, count))
-    outputs = inline(jaxpr, [*constants, *inputs], inside)
-    return Graph(inputs, tuple(nodes), tuple(outputs)).pruned()
-
-
-def _opened(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> tuple[core.Jaxpr, list[Operand]]:
-    if isinstance(jaxpr, core.ClosedJaxpr):
-        return jaxpr.jaxpr, list(map(Constant, jaxpr.consts))
-    return jaxpr, []
-
-
-def _called(eqn: core.JaxprEqn) -> core.Jaxpr | core.ClosedJaxpr:
-    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
-
-
-def _bodies(eqn: core.JaxprEqn) -> Sequence[core.ClosedJaxpr]:
-    if eqn.primitive.name == "cond":
-        return eqn.params["branches"]
-    key = {"scan": "jaxpr", "while": "body_jaxpr"}.get(eqn.primitive.name)
-    return [eqn.params[key]] if key else []
-
-
-def function_of_jax(eqn: core.JaxprEqn) -> tuple[str, str]:
-    """The name of the function that it calls and its file within JAX, if it is JAX's own. One
-    with a derivative rule of the user's is not."""
-    if eqn.primitive.name not in ("jit", "custom_jvp_call"):
-        return "", ""
-    name, found, source = (_opened(_called(eqn))[0].debug_info.func_src_info or "").partition(
-        _JAX_SOURCE
+def only_reshapes(node: Node) -> bool:
+    """Whether each entry of its result is its operand's one entry, or that in the same place."""
+    if node.smoothness != Smoothness.LINEAR or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return False
+    before, after = node.eqn.invars[0], node.eqn.outvars[0]
+    keeps = node.name in ("convert_element_type", "copy", "pvary") or (
+        array_type(before).size == 1 and node.name not in ("neg", "imag", "stop_gradient")
     )
-    return (name, source) if found else ("", "")
+    return keeps and (is_real(after) or not is_real(before))

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
-from .graph import Constant, Node, Operand, array_type
-from .rules import TableSearch
+from .graph import Constant, Node, Operand, array_type, is_real
+from .rules import Kink, TableSearch
 from .search import Switch, Switches, Varies, scan_counts
 
 
@@ -49,6 +49,8 @@ class Evaluation(NamedTuple):
     """Whether `stop_gradient` is the identity, for the true speed of a margin."""
     lookup: Lookup | None = None
     """For the outermost graph."""
+    reads: bool = False
+    """Whether only the margins are wanted."""
 
     def __call__(
         self,
@@ -78,12 +80,11 @@ class Evaluation(NamedTuple):
                     for x, v in zip(operands, node.eqn.invars, strict=True)
                 ]
                 if isinstance(found, Switch):
-                    results, reading = self._switch(node, found, typed, own, nodes is not None)
+                    results, reading = self._switch(node, found, typed, own)
                 else:
                     inner = self._replace(lookup=None)
-                    results, reading = (inner._cond if node.name == "cond" else inner._scan)(
-                        node, found, typed, own
-                    )
+                    through = {"cond": inner._cond, "scan": inner._scan}.get(node.name, inner._call)
+                    results, reading = through(node, found, typed, own)
                 readings.append(reading)
             values.update(zip(node.outputs, results, strict=True))
         outputs = [] if nodes is not None else list(map(value, graph.outputs))
@@ -97,7 +98,7 @@ class Evaluation(NamedTuple):
         return [self.lookup(node, lambda table: node.bind([table, *operands[1:]])[0], operands[0])]
 
     def _switch(
-        self, node: Node, switch: Switch, operands: list[jax.Array], own: Locking, reads: bool
+        self, node: Node, switch: Switch, operands: list[jax.Array], own: Locking
     ) -> tuple[list[jax.Array], Reading | None]:
         rule = switch.rule
         cell, seen, instead = jax.tree.map(lambda x: x.reshape(rule.shape), own)
@@ -111,15 +112,61 @@ class Evaluation(NamedTuple):
             cell = jnp.where(argument != seen, anew, cell)
         pairs = zip(rule.locked(cell, *operands), node.eqn.outvars, strict=True)
         results = [_as_traced(x, array_type(var)) for x, var in pairs]
-        if not reads and self.lookup is not None:
+        if isinstance(rule, Kink) and not self.reads:
+            # On the kink itself, the derivative stays the one that JAX has chosen.
+            results = [jnp.where(argument == 0, node.bind(operands)[0], results[0])]
+        if not self.reads and self.lookup is not None:
             return results, None
         ends = []
         if self.lookup is not None and isinstance(rule, TableSearch):
             ends = [self.lookup(node, functools.partial(rule.ends, cell), operands[0])]
         margins = jnp.stack([shaped(x, self.real) for x in rule.margins(cell, *operands, *ends)])
+        if self.ignores_stops and not rule.is_continuous:
+            # An argument that stops on the threshold has left the cell, if the operation says so.
+            left = (shaped(rule.cell(*operands), cell.dtype) != cell)[None]
+            left &= (margins == jnp.min(margins, 0)[None]) & (margins >= 0) & (margins < jnp.inf)
+            below = margins - jax.lax.stop_gradient(margins) - jnp.finfo(margins.dtype).tiny
+            margins = jnp.where(left, below, margins)
         beyond = jnp.stack([shaped(x, cell.dtype) for x in rule.neighbours(cell, *operands)])
         return results, Reading(
             cell.ravel(), argument.ravel(), margins.reshape(2, -1), beyond.reshape(2, -1)
+        )
+
+    def _call(
+        self, node: Node, bodies: Sequence[Switches], operands: list[jax.Array], own: Locking
+    ) -> tuple[list[jax.Array], Reading | None]:
+        """A function with the user's own rule has the values of its locked body, and that rule's
+        derivative. Its switches get boundary terms only if the rule is the body's own derivative,
+        since one that differs, such as a straight-through estimator, is meant to replace them."""
+        if self.ignores_stops:
+            return self(bodies[0], operands, own)
+        stop, given = jax.lax.stop_gradient, operands
+        if self.reads:
+            is_true = self._has_true_rule(node, bodies[0], stop(operands))
+            given = [jnp.where(is_true, x, stop(x)) if _is_float(x) else x for x in operands]
+        outputs, reading = self(bodies[0], given, own)
+        pairs = zip(stop(outputs), node.bind(operands), strict=True)
+        return [x + (y - stop(y)) if _is_float(y) else x for x, y in pairs], reading
+
+    def _has_true_rule(self, node: Node, body: Switches, operands: list[jax.Array]) -> jax.Array:
+        first = node.eqn.params.get("num_consts", 0)
+        places = [i for i, var in enumerate(node.eqn.invars) if i >= first and is_real(var)]
+
+        # On its threshold, the derivative of x / abs(x) is rounding noise.
+        aside = body.graph.is_rewritten / 16
+
+        def gradient(fn: Callable[[list[jax.Array]], list[jax.Array]]) -> list[jax.Array]:
+            def total(moving: dict[int, jax.Array]) -> jax.Array:
+                results = fn([moving.get(i, x) for i, x in enumerate(operands)])
+                return sum(
+                    (jnp.sum(x).astype(float) for x in results if _is_float(x)), jnp.zeros(())
+                )
+
+            return jax.tree.leaves(jax.grad(total)({i: operands[i] + aside for i in places}))
+
+        pairs = zip(gradient(node.bind), gradient(lambda x: self(body, x, None)[0]), strict=True)
+        return jnp.all(
+            jnp.array([jnp.allclose(*x, rtol=1e-3, atol=1e-3 * aside) for x in pairs], bool)
         )
 
     def _cond(
@@ -170,6 +217,10 @@ LOOKUPS = "dynamic_slice", "gather", "slice"
 
 def is_of_state(switch: Switch) -> bool:
     return switch.varies == Varies.WITH_STATE or switch.is_nested
+
+
+def _is_float(x: ArrayLike) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jnp.floating)
 
 
 def _as_traced(x: ArrayLike, like: jax.core.ShapedArray) -> jax.Array:

@@ -11,16 +11,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .graph import Graph, Node, array_type, function_of_jax
+from .flatten import function_of_jax
+from .graph import Graph, Node, array_type, is_real
+from .operations import Smoothness
 
 Scale = Callable[[jax.Array], jax.Array]
 
-_POLYNOMIAL = """
-    add add_any broadcast_in_dim complex concatenate conj conv_general_dilated copy cumsum
-    dot_general dynamic_slice dynamic_update_slice fft gather imag mul neg pad pvary real reduce_sum
-    reshape rev scatter scatter-add select_n slice split square squeeze stack sub tile transpose
-    unstack
-"""
 _HIGHEST_POWER = 4
 _FLAT = 8
 
@@ -69,22 +65,23 @@ def find_nonlinearities(graph: Graph) -> list[Nonlinearity] | None:
         if not any(varies):
             continue
         varying.update(node.outputs)
-        if _is_polynomial(node, varies):
+        if is_polynomial(node, varies):
             continue
         name, place = function_of_jax(node.eqn)[0] or node.name, int(node.name == "div")
-        argument, is_real = node.inputs[place], array_type(node.eqn.invars[place]).dtype.kind != "c"
-        if name not in _SCALES or any(varies[place + 1 :]) or not (is_real or name == "exp"):
+        argument, real = node.inputs[place], is_real(node.eqn.invars[place])
+        if name not in _SCALES or any(varies[place + 1 :]) or not (real or name == "exp"):
             return None
         assert isinstance(argument, int)
         found.append(Nonlinearity(argument, _SCALES[name]))
     return found
 
 
-def _is_polynomial(node: Node, varies: list[bool]) -> bool:
+def is_polynomial(node: Node, varies: list[bool]) -> bool:
     if node.name == "div":
         return not varies[1]
     if node.name == "integer_pow":
         return 0 <= node.eqn.params["y"] <= _HIGHEST_POWER
     if node.name == "convert_element_type":
         return jax.dtypes.issubdtype(array_type(node.eqn.outvars[0]).dtype, jnp.inexact)
-    return node.name in _POLYNOMIAL.split()
+    is_plain = node.smoothness in (Smoothness.LINEAR, Smoothness.POLYNOMIAL)
+    return is_plain and node.name != "stop_gradient"

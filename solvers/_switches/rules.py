@@ -5,7 +5,7 @@ number continues the operation smoothly beyond the cell's ends.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,8 @@ class Rule(abc.ABC):
     is_affine = True
     """Whether its margins are affine in its operands."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, used: Container[int]) -> None:
+        """`used` has the values that something reads."""
         self.node = node
         self.shape = array_type(node.eqn.outvars[0]).shape
 
@@ -78,9 +79,7 @@ class Kink(_Threshold):
         above, below = {"max": (a, b), "min": (b, a), "abs": (a, -a), "relu": (a, 0 * a)}[
             self.node.name
         ]
-        # On the kink itself, the derivative stays the one that JAX has chosen.
-        on_kink = self.argument(*operands) == 0
-        return [jnp.where(on_kink, self.node.bind(operands)[0], jnp.where(cell > 0, above, below))]
+        return [jnp.where(cell > 0, above, below)]
 
 
 class Clamp(Rule):
@@ -125,17 +124,36 @@ class Angle(_Threshold):
 
 
 class Sign(Rule):
-    """Cell 0 has no width. Only an argument that starts there is ever in it."""
+    """Cell 0 has no width. Only an argument that starts or rests there is ever in it."""
 
     def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
         (x,) = operands
         return jnp.where(cell >= 0, x, jnp.inf), jnp.where(cell <= 0, -x, jnp.inf)
 
     def neighbours(self, cell: jax.Array, *operands: jax.Array) -> Pair:
-        return jnp.full_like(cell, -1), jnp.ones_like(cell)
+        beyond = (operands[0] != 0).astype(cell.dtype)
+        return -beyond, beyond
 
     def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         return [jnp.where(jnp.isnan(operands[0]), jnp.nan, cell.astype(operands[0].dtype))]
+
+
+class Equality(Rule):
+    """Cell 1, where the two are equal, has no width. Equality that lasts begins where a kink
+    flattens one of them, so cell 0 has no margin, and is left only with that kink."""
+
+    def cell(self, *operands: jax.Array) -> jax.Array:
+        return operands[0] == operands[1]
+
+    def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
+        x = self.argument(*operands)
+        return jnp.where(cell > 0, x, jnp.inf), jnp.where(cell > 0, -x, jnp.inf)
+
+    def neighbours(self, cell: jax.Array, *operands: jax.Array) -> Pair:
+        return (self.cell(*operands),) * 2
+
+    def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
+        return [(cell > 0) == (self.node.name == "eq")]
 
 
 class Rounding(Rule):
@@ -199,36 +217,9 @@ class TableSearch(Rule):
         )
 
 
-class Winner(Rule):
-    """`argmax` and `argmin`. The margin is the winner's lead."""
-
-    is_affine = False
-
-    def _scores(self, x: jax.Array) -> jax.Array:
-        (axis,) = self.node.eqn.params["axes"]
-        return jnp.moveaxis(x if self.node.name == "argmax" else -x, axis, -1)
-
-    def _rivals(self, cell: jax.Array, x: jax.Array) -> jax.Array:
-        scores = self._scores(x)
-        places = jax.lax.broadcasted_iota(cell.dtype, scores.shape, cell.ndim)
-        return jnp.where(places == cell[..., None], -jnp.inf, scores)
-
-    def argument(self, *operands: jax.Array) -> jax.Array:
-        return jnp.max(self._scores(operands[0]), -1)
-
-    def margins(self, cell: jax.Array, *operands: jax.Array) -> Pair:
-        own = jnp.take_along_axis(self._scores(operands[0]), cell[..., None], -1)[..., 0]
-        lead = own - jnp.max(self._rivals(cell, operands[0]), -1)
-        return lead, lead
-
-    def neighbours(self, cell: jax.Array, *operands: jax.Array) -> Pair:
-        next_best = jnp.argmax(self._rivals(cell, operands[0]), -1)
-        return next_best, next_best
-
-
 class Ranking(Rule):
-    """Indices from a sort, or from a search that no other rule reads. A change is seen, but has
-    no derivative."""
+    """Indices from a sort on several keys, or from a search in several tables. A change is seen,
+    but has no derivative."""
 
     is_affine = False
 
@@ -270,47 +261,3 @@ class Turn(Rule):
 
     def locked(self, cell: jax.Array, *operands: jax.Array) -> Arrays:
         return self.node.bind(operands)
-
-
-_RULES: dict[str, type[Rule]] = {
-    **dict.fromkeys(["lt", "le", "gt", "ge", "signbit"], Comparison),
-    **dict.fromkeys(["max", "min", "abs", "relu"], Kink),
-    **dict.fromkeys(["clamp", "relu6"], Clamp),
-    **dict.fromkeys(["floor", "ceil", "round", "convert_element_type"], Rounding),
-    **dict.fromkeys(["rem", "remainder", "floor_divide", "divmod"], Rounding),
-    **dict.fromkeys(["argmax", "argmin"], Winner),
-    **dict.fromkeys(["sort", "top_k"], Ranking),
-    "sign": Sign,
-    "atan2": Angle,
-    "searchsorted": TableSearch,
-}
-SWITCHING = frozenset(_RULES)
-
-
-def rule_of(node: Node) -> Rule | None:
-    """How the node switches, if its real operands vary."""
-    if node.name not in _RULES:
-        return None
-    rule, given = _RULES[node.name], list(map(array_type, node.eqn.invars))
-    result = array_type(node.eqn.outvars[-1])
-    if not result.size or not any(jax.dtypes.issubdtype(x.dtype, jnp.floating) for x in given):
-        return None
-    gives_index = jax.dtypes.issubdtype(result.dtype, jnp.integer)
-    if (rule is Ranking or node.name == "convert_element_type") and not gives_index:
-        return None
-    if rule is TableSearch:
-        one_each = given[0].shape[:-1] == result.shape and given[0].shape[-1] not in result.shape
-        if len(given) != 2 or not (given[0].ndim == 1 or one_each):
-            rule = Ranking
-    return rule(node)
-
-
-def turn_of(node: Node) -> Rule | None:
-    power = node.eqn.params.get("y") if node.name == "integer_pow" else None
-    turns = (
-        node.name in ("sin", "cos", "square", "cosh", "pow")
-        or (power is not None and power % 2 == 0)
-        or (node.name == "mul" and node.inputs[0] is node.inputs[1])
-    )
-    is_real = turns and jax.dtypes.issubdtype(array_type(node.eqn.outvars[0]).dtype, jnp.floating)
-    return Turn(node) if is_real else None

@@ -174,7 +174,11 @@ def test_robertson_sensitivities_with_the_default_method(name):
     [
         ("robertson_adjoint_T4e+07", "stiff"),
         pytest.param("robertson_adjoint_T50", "stiff", marks=pytest.mark.slow),
-        pytest.param("robertson_adjoint_T4e+07", diffrax.Kvaerno5(), marks=pytest.mark.slow),
+        pytest.param(
+            "robertson_adjoint_T4e+07",
+            diffrax.Kvaerno5(),
+            marks=[pytest.mark.slow, pytest.mark.optimised],
+        ),
     ],
 )
 def test_robertson_adjoint_with_an_implicit_method(name, method):

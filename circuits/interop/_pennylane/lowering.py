@@ -199,7 +199,8 @@ class Lowering:
             op.odeint_kwargs[name] for name in ("rtol", "atol") if name in op.odeint_kwargs
         ]
         settings = tuple(own.coeffs_parametrized), getattr(own, "reorder_fn", None)
-        return Node(pulses.pulse, inputs, (*settings, min(tolerances, default=None)))
+        controls = min(tolerances, default=None), op.odeint_kwargs.get("hmax")
+        return Node(pulses.pulse, inputs, (*settings, *controls))
 
     def _fractional_power(self, op: qml.ops.Pow, wires: tuple[int, ...]) -> Node[Gate]:
         if not exponentials.is_trained_operator(op):

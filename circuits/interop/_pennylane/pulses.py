@@ -35,6 +35,7 @@ def pulse(
     shapes: tuple[Shape, ...],
     reorder: Callable[..., PyTree] | None,
     tolerance: float | None,
+    max_step: float | None,
 ) -> Gate:
     """The terms with constant coefficients come first."""
 
@@ -47,4 +48,4 @@ def pulse(
     terms = zip(coefficients, observables, strict=True)
     finest = 4 * float(jnp.finfo(jnp.result_type(times, float)).eps)
     rtol = tolerance and max(tolerance, finest)
-    return Evolve(terms, times[0], times[-1], list(parameters), rtol=rtol)
+    return Evolve(terms, times[0], times[-1], list(parameters), rtol=rtol, max_step=max_step)

@@ -8,7 +8,7 @@ import scipy.integrate
 from numpy.testing import assert_allclose
 
 from adjoint.solvers import BackwardProbe, Event, Jumps, Options, PerSample, solve
-from adjoint.solvers._switches.graph import flatten
+from adjoint.solvers._switches.flatten import flatten
 from adjoint.solvers._switches.nonlinearities import find_nonlinearities
 
 

@@ -93,7 +93,8 @@ def test_the_probe_shows_a_chaotic_solve():
     def amplification(rho, end):
         def loss(rho, probe):
             ts, options = jnp.stack([0, end]), Options(probe=probe)
-            return solve(lorenz, jnp.array([-8.0, 8, 27]), ts, rho, options=options).ys[-1, 0]
+            y0 = jnp.array([-8.0, 8, 27])
+            return solve(lorenz, y0, ts, rho, options=options, throw=False).ys[-1, 0]
 
         return jax.grad(loss, (0, 1))(rho, BackwardProbe())[1].amplification
 

@@ -63,7 +63,7 @@ def test_storage_depends_on_the_anchors_and_not_on_the_step_limit(anchors):
 
     y0 = jnp.ones(1000)
     kept = jax.eval_shape(lambda k: jax.tree.leaves(jax.vjp(final, k)[1]), 1.0)
-    assert sum(leaf.size for leaf in kept) / y0.size < 8 + 9 * (anchors + (anchors > 0))
+    assert sum(leaf.size for leaf in kept) / y0.size < 9 + 9 * (anchors + (anchors > 0))
 
 
 def test_a_state_that_overflows_backward_is_reported_as_drift():

@@ -209,3 +209,14 @@ def test_an_event_with_another_method_or_no_anchors(given):
 
     expected = jax.grad(lambda k: 2 * jnp.exp(-k) - jnp.log(0.4) / k)(1.3)
     assert_allclose(jax.jit(jax.grad(loss))(1.3), expected, rtol=1e-7)
+
+
+def test_a_resumed_solve_fires_the_event_that_a_stop_came_before():
+    def at_one(t, y, _):
+        return t - 1
+
+    events = [Event(at_one), Event(at_one, lambda t, y, _: y + 5)]
+    first = solve(decay, 0.0, [0, 2.0], 0.0, events=events).state
+    options = Options(resume=first)
+    second = solve(decay, first.y, [first.t, 2.0], 0.0, events=events, options=options)
+    assert (first.y, second.ys[-1], second.state.t) == (0, 5, 2)

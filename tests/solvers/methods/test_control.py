@@ -126,6 +126,15 @@ def test_dense_output():
     assert np.isnan(full.evaluate(0.01))
 
 
+@pytest.mark.slow
+def test_the_slope_of_dense_output_has_a_derivative():
+    def slope(k):
+        sol = solve(decay, 1.0, [0, 2.0], k, options=Options(dense=64))
+        return jax.jvp(sol.evaluate, (1.3,), (1.0,))[1]
+
+    assert_allclose(jax.jit(jax.grad(slope))(0.7), (0.91 - 1) * np.exp(-0.91), rtol=1e-5)
+
+
 def test_dense_output_of_a_batch_in_decreasing_time():
     y0, t = jnp.array([1.0, 2.0]), jnp.array([3.0, 2.2, 1.0])
     sol = solve(decay, y0, [3, 1.0], 0.5, batch=True, options=Options(dense=64))

@@ -246,11 +246,11 @@ def test_second_derivatives_across_switches_and_kinks(outer):
     )
 
 
-def test_second_derivatives_of_a_large_network_say_what_they_leave_out():
+def test_second_derivatives_of_a_large_network_are_refused():
     def final(w):
         return solve(lambda t, y, w: jax.nn.relu(w * y), jnp.ones(300), [0, 1.0], w).ys.sum()
 
-    with pytest.warns(UserWarning, match="300 kinks"):
+    with pytest.raises(ValueError, match=r"300 kinks.*smooth activation"):
         jax.jit(jax.hessian(final)).lower(1.0)
 
 

@@ -264,3 +264,18 @@ def test_a_pulse_that_closes_over_a_changing_value_beside_a_trained_gate():
     for rate[0] in 1.0, 2.0:
         assert jax.jit(lambda x: circuit(x))(0.5) == pytest.approx(np.cos(0.5 + rate[0]))
         assert qml.grad(circuit)(qml.numpy.array(0.5)) == pytest.approx(-np.sin(0.5 + rate[0]))
+
+
+def test_hmax_limits_the_steps_of_a_pulse():
+    def bump(t):
+        return np.exp(-(((t - 1030) / 2) ** 2) / 2) / np.sqrt(8 * np.pi)
+
+    def hidden(p, t):
+        return p * jax.pure_callback(bump, jax.ShapeDtypeStruct((), t.dtype), t)
+
+    @qml.qnode(qml.device("adjoint.qubit", wires=1))
+    def circuit(area):
+        qml.evolve(hidden * qml.X(0))([area], 2000.0, hmax=4.0)
+        return qml.expval(qml.Z(0))
+
+    assert circuit(jnp.array(0.3)) == pytest.approx(np.cos(0.6), abs=1e-6)

@@ -1,0 +1,90 @@
+"""No step passes over a narrow feature."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from adjoint import circuits as qc
+
+from ..derivatives import differentiate, ways
+
+
+def gaussian(t, centre, width):
+    return jnp.exp(-(((t - centre) / width) ** 2) / 2) / (width * np.sqrt(2 * np.pi))
+
+
+@pytest.mark.parametrize("way", ways("discrete", "forward", "stiff", "batch"))
+def test_a_dose_in_the_middle_of_a_day(way):
+    def field(t, y, dose):
+        return dose * gaussian(t, 12, 0.25) - 0.1 * y
+
+    exact = np.exp(-1.2 + 0.025**2 / 2)
+    found = differentiate(field, lambda dose: (0, [0, 24], dose), 1, way)
+    assert_allclose(found, (exact, exact, 0), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "pulse",
+    [
+        lambda t: gaussian(t, 7.3, 1e-7),
+        pytest.param(lambda t: 1e-7 / (np.pi * ((t - 7.3) ** 2 + 1e-14)), marks=pytest.mark.slow),
+        pytest.param(
+            lambda t: jax.grad(jax.nn.sigmoid)((t - 7.3) * 1e6) * 1e6, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["gaussian", "lorentzian", "logistic"],
+)
+def test_a_pulse_of_any_width(pulse):
+    found = differentiate(lambda t, y, a: a * pulse(t), lambda a: (0, [0, 100], a), 1)
+    assert_allclose(found, (1, 1, 0), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "bump",
+    [
+        lambda x: gaussian(x, 7.3, 1e-4),
+        pytest.param(
+            lambda x: (
+                500 * (jax.nn.sigmoid((x - 7.299) / 1e-5) - jax.nn.sigmoid((x - 7.301) / 1e-5))
+            ),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["gaussian", "window"],
+)
+@pytest.mark.parametrize("way", ways("stiff"))
+def test_a_bump_on_the_path_of_the_state(bump, way):
+    def field(t, y, speed):
+        return jnp.stack([bump(y[1]), speed])
+
+    found = differentiate(field, lambda speed: ([0, 0], [0, 20], speed), 2, way)
+    assert_allclose(found[0], 0.5, rtol=1e-5)
+    # Within the bump the costate is thousands of times larger than it is afterwards.
+    assert_allclose(found[1:], (-0.25, 0), rtol=3e-3)
+
+
+def z_after(drive, a, **given):
+    pulse = qc.Evolve([(drive, qc.PauliSum([1.0], ["X0"]))], 0.0, 2000.0, args=a, **given)
+    return qc.expval(qc.Circuit(1, [pulse]), qc.PauliSum([1.0], ["Z0"]))
+
+
+def three_pulses(t, a):
+    return a * (gaussian(t, 10, 2) + 2 * gaussian(t, 1000, 2) + gaussian(t, 1990, 2))
+
+
+def test_three_pulses_far_apart():
+    found = jax.jit(jax.value_and_grad(lambda a: z_after(three_pulses, a)))(0.3)
+    assert_allclose(found, (np.cos(2.4), -8 * np.sin(2.4)), rtol=1e-5)
+
+
+def test_max_step_finds_a_pulse_that_cannot_be_seen_into():
+    def hidden(t, a):
+        def bump(t):
+            return np.exp(-(((t - 1030) / 2) ** 2) / 2) / np.sqrt(8 * np.pi)
+
+        like = jax.ShapeDtypeStruct((), t.dtype)
+        return a * jax.pure_callback(bump, like, jax.lax.stop_gradient(t))
+
+    assert_allclose(z_after(hidden, 0.3, max_step=5.0), np.cos(0.6), rtol=1e-5)
