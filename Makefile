@@ -27,7 +27,7 @@ test-optimised: $(TOOLS)
 	$(PYTEST) -m optimised --optimised $(ARGS)
 
 hunt: $(TOOLS)
-	$(RUN) -m tests.solvers.switches.hunt $(ARGS)
+	$(RUN) -m tests.solvers.hunt $(ARGS)
 
 lint: $(TOOLS)
 	$(RUN) -m ruff check .

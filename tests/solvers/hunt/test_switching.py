@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from . import piecewise_linear as exact
-from .hunt import hunt
+from . import switching
+from .trials import count, run
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", [0, 10])
 @pytest.mark.optimised
 def test_each_gradient_is_right_or_refused_and_few_are_refused(form):
-    counts, _ = hunt(form, range(60))
+    counts = count(run(switching, form, range(60)))
     assert set(counts) <= {"right", "refused", "slides, refused"}
     assert counts["right"] >= 40
     assert counts["refused"] <= 1

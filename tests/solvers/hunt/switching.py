@@ -1,10 +1,8 @@
-"""`make hunt` looks for a gradient that is neither right nor refused, in random switching systems.
+"""The hunt over random switching systems, whose gradients are known in closed form.
 
 A form fixes how the switches are written, the event and the kind of gradient, and compiles once.
 """
 
-import argparse
-import collections
 import functools
 
 import jax
@@ -14,6 +12,9 @@ import numpy as np
 from adjoint.solvers import Event, solve
 
 from . import piecewise_linear as exact
+from .trials import Trial
+
+FORMS, DRAWS = 12, 300
 
 TOLERANCES = 100
 """The bound on the error's norm, in units of `rtol` times the norm that the gradient would have if
@@ -36,6 +37,10 @@ def form_of(number):
     """The gradient, and the event's direction and whether it stops the solve."""
     direction, stops = [(0, False), (1, False), (-1, True), (-1, False)][number % 4]
     return ["continuous", "discrete", "forward"][number % 3], direction, stops
+
+
+def describe(number):
+    return "gradient={!r}, direction={}, stops={}".format(*form_of(number))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -66,7 +71,6 @@ def _gradient(number, p, weights, units, rtol):
 
 
 def trial(number, seed):
-    """The outcome, and the error in tolerances."""
     rng, (_, direction, stops) = np.random.default_rng([number, seed]), form_of(number)
     p, weights = exact.draw(rng), rng.normal(size=(3, exact.SIZE))
     units = 10 ** rng.uniform(-9, 9, 3) * [rng.choice([-1, 1]), 1, 1]
@@ -77,38 +81,11 @@ def trial(number, seed):
     try:
         pieces = exact.itinerary(p, direction, stops)
     except exact.Slides:
-        return "slides, refused" if refused else "WRONG: slides, and was not refused", 0
+        return Trial("slides, refused" if refused else "WRONG", cause="it slides")
     if refused:
-        return "refused", 0
+        return Trial("refused", cause="NaN")
     terms = exact.jacobian(p, pieces, stops) * weights
     error = np.linalg.norm(found - terms.sum((1, 2))) / np.linalg.norm(abs(terms).sum((1, 2)))
-    return "right" if error <= TOLERANCES * rtol else "WRONG", error / rtol
-
-
-def hunt(number, seeds):
-    """The count of each outcome, and the largest error."""
-    trials = {seed: trial(number, seed) for seed in seeds}
-    for seed, (outcome, error) in trials.items():
-        if "WRONG" in outcome or outcome == "refused":
-            print(f"form {number}, seed {seed}: {outcome} {error:.0f}", flush=True)
-    outcomes, errors = zip(*trials.values(), strict=True)
-    return collections.Counter(outcomes), max(errors)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--forms", type=int, nargs="+", default=range(12))
-    parser.add_argument("--systems", type=int, default=300, help="for each form")
-    arguments = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    total = collections.Counter()
-    for number in arguments.forms:
-        counts, worst = hunt(number, range(arguments.systems))
-        print(f"form {number} {form_of(number)}: {dict(counts)}, worst {worst:.1f}", flush=True)
-        total += counts
-    print(dict(total))
-    raise SystemExit(any("WRONG" in outcome for outcome in total))
-
-
-if __name__ == "__main__":
-    main()
+    error /= TOLERANCES * rtol
+    details = f"{p}\nunits {units}, rtol {rtol}\nfound {found}\nright {terms.sum((1, 2))}"
+    return Trial("right" if error <= 1 else "WRONG", error, details=details)
