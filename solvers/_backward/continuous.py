@@ -169,9 +169,9 @@ class Continuous(Stepper):
         """λ·∂f/∂t in the invariant's units, and the rounding error of the time."""
         unit, mean = self.adjoint.unit, trial.sums.in_time
         rounding = (self.adjoint.clock.rounding(state.s) / 8).astype(unit.dtype)
-        return 0 * unit if mean is None else self.problem.agreed(
-            mean, jax.lax.psum
-        ) / unit, rounding
+        if mean is None:
+            return 0 * unit, rounding
+        return self.problem.agreed(mean, jax.lax.psum) / unit, rounding
 
     def _invariant_error(
         self, state: AdjointState, trial: BackwardStep, ends: tuple[End, End]
@@ -187,8 +187,8 @@ class Continuous(Stepper):
         more = 8 * rounding * jnp.abs(in_time)
         if mismatch is not None:
             more += 3 * select(jnp.abs(h) > 240 * rounding, jnp.abs(h), 0) * mismatch
-        slacks = blur / unit * jnp.abs(ends[0].f), more
-        slacks = map(jnp.add, slacks, self.slack(ends, trial, h * in_time))
+        each, whole = self.slack(ends, trial, h * in_time)
+        slacks = each + blur / unit * jnp.abs(ends[0].f), whole + more
         ratio, residual = self.invariant.ratio(ends, h, h * in_time, *slacks)
         return ratio, None if mismatch is None else scaled(residual, jnp.abs(h))
 

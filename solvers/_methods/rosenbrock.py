@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from adjoint._tracing.loops import select
 from adjoint._tracing.varying import vary, varying_axes
@@ -84,7 +85,7 @@ class Rosenbrock(Polynomial):
     implicit = True
     slopes = len(_INTERPOLANT)
 
-    def for_step(self, h: jax.Array, rtol: jax.Array, allowed: jax.Array) -> "Rosenbrock":
+    def for_step(self, h: jax.Array, rtol: ArrayLike, allowed: jax.Array) -> "Rosenbrock":
         least = float(jnp.finfo(allowed.dtype).tiny) ** 0.7
         units = jnp.fmax(allowed / greatest(allowed), least)
         return dataclasses.replace(self, units=jax.lax.stop_gradient(units))
