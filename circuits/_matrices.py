@@ -112,7 +112,7 @@ def _checked_parameters(parameters: PyTree) -> PyTree:
             "call it with, as in geometric_tensor(make_circuit, parameters)."
         )
     for leaf in leaves:
-        if not eqx.is_inexact_array_like(leaf):
+        if not (isinstance(leaf, float | complex) or eqx.is_inexact_array(leaf)):
             raise TypeError(
                 f"geometric_tensor got the parameter {leaf!r}, which has no derivative. Give "
                 "floats, and let the function close over everything else."

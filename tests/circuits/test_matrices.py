@@ -103,7 +103,8 @@ def test_the_tensor_of_a_smooth_pulse(share, monkeypatch):
         return turn @ [np.cos(p[2] / 2), np.sin(p[2] / 2)]
 
     point = np.array([0.9, 1.2, 0.5])
-    assert_close(qc.geometric_tensor(make, point), dense_tensor(dense, point), 1e-7)
+    found = jax.jit(lambda point: qc.geometric_tensor(make, point))(point)
+    assert_close(found, dense_tensor(dense, point), 1e-7)
 
 
 def test_the_tensor_follows_what_the_function_closes_over():
