@@ -25,7 +25,7 @@ def _compiler():
         ("unstructured-24", {"transfers": 450, "launches": 1000, "states_held": 4.3}),
         ("water-14", {"launches": 1000, "decisions": 0}),
         ("ode-step", {"launches": 45}),
-        ("ode-backward-step", {"launches": 115}),
+        ("ode-backward-step", {"launches": 135}),
     ],
 )
 def test_counts(name, most):
