@@ -66,7 +66,8 @@ def _is_ill_conditioned(problem: Problem, z0: jax.Array, values: Values, end: Py
     reach = greatest(jnp.abs(values.states[:, size : 2 * size]))
     change = rtol * field.relative_reach(z0).astype(reach.dtype) * reach
     moves = greatest(peak[:size] - jnp.abs(z0[:size])) > 0
-    return moves & (change > bound * greatest(peak[:size]))
+    # A short solve is sensitive for other reasons, as to the edge of a narrow window.
+    return moves & (end.progress.steps > 100) & (change > bound * greatest(peak[:size]))
 
 
 def _until_settled(
