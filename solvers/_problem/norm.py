@@ -106,6 +106,13 @@ def least_size(control: Control, unit: jax.Array) -> jax.Array:
     return jnp.maximum(least, 1e-30 * unit) if control.method.implicit else least
 
 
+def _exponential_ratio(
+    control: Control, change: jax.Array, size: jax.Array, rtol: jax.Array
+) -> jax.Array:
+    """That of a step over which an exponential of this size changes by so much."""
+    return 1e-3 * scaled(change, size) ** control.method.order() / rtol
+
+
 def faded_ratio(
     control: Control, error: jax.Array, ends: Ends, peak: jax.Array, least: PyTree, leaves: Leaves
 ) -> jax.Array:
@@ -120,7 +127,7 @@ def faded_ratio(
         parts = [jnp.abs(x) if stop - start <= SMALL_LEAF else greatest(jnp.abs(x)) for x in parts]
         own_error, change, size, top = parts
         rtol = control.rtol + control.atol
-        exponential = 1e-3 * scaled(change, size) ** control.method.order() / rtol
+        exponential = _exponential_ratio(control, change, size, rtol)
         relative = jnp.minimum(scaled(own_error, rtol * size + control.atol * least), exponential)
         ratios.append(greatest(jnp.where(size < 1e-2 * top, relative, 0)))
     return largest(ratios)
@@ -133,7 +140,7 @@ def faded_entries_ratio(
     so it asks less, and only of those that are far down and keep their sign."""
     (before, after), size = ends, magnitude(*ends)
     rtol = jnp.maximum(control.rtol, 1e-5)
-    exponential = 1e-3 * scaled(jnp.abs(after - before), size) ** control.method.order() / rtol
+    exponential = _exponential_ratio(control, jnp.abs(after - before), size, rtol)
     relative = jnp.minimum(scaled(jnp.abs(error), rtol * size), exponential)
     faded = jnp.where((size < 1e-4 * peak) & ((before > 0) == (after > 0)), relative, 0)
     large = [greatest(faded[start:stop]) for start, stop in leaves if stop - start > SMALL_LEAF]
