@@ -259,6 +259,7 @@ def build_problem(
         jax=caller,
         progress=options.progress,
         scales_atol=request.atol is None,
+        has_default_rtol=request.rtol is None,
         rounds_times=values is None,
         split_over=split_over,
     )

@@ -160,7 +160,7 @@ def _one_sample(
     )
     if problem.settings.probed and state.influence is not None:
         at_saves = adjoint.unit * jnp.max(problem.norm.allowed(adjoint.sizes))
-        report = report._replace(amplification=state.influence.worths[0] / at_saves)
+        report = report._replace(amplification=state.influence.worths.tolerance / at_saves)
     return own, spoiled, report, shared
 
 

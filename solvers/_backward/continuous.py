@@ -14,7 +14,7 @@ from adjoint._tracing.barrier import barrier, decided_once
 from adjoint._tracing.loops import batched_together, loop, repeat_or_unroll, select, when, write
 from adjoint._trees import PyTree
 
-from .._lax.reductions import largest
+from .._lax.reductions import largest, total
 from .._lax.tuning import tuning
 from .._methods import control
 from .._methods.explicit import Explicit, combine, local_error
@@ -123,7 +123,7 @@ class Continuous(Stepper):
         rules, own, resolved = self.rules, state.sums, state.s * self.resolution
         wanted = control.bounded_step(rules, own.h, resolved)
         s, h = self.step_end(state, stretch, wanted)
-        trial = self.trial(state, stretch, s, h)
+        trial = self._with_secant(state, self.trial(state, stretch, s, h), stretch.window, s)
 
         peak = jnp.maximum(own.peak, self.norm.peak(trial.costate))
         ends = self._ends(state, trial)
@@ -152,13 +152,27 @@ class Continuous(Stepper):
         progress = progress.failing(
             (accepted & regrown, Status.COSTATE_UNDERFLOW),
             (
-                accepted & (arrival.is_lost | self.is_blurred(state, trial, ends[1])),
+                accepted & (arrival.is_lost | self.is_blurred(state, stretch, trial, ends[1])),
                 Status.HIDDEN_JUMP,
             ),
         )
         moved = self.with_trend(moved._replace(progress=progress, sums=sums), h, error, accepted)
         note_progress(self.adjoint, state.s, moved.s)
         return self.source.after_step(state, moved)
+
+    def _with_secant(
+        self, state: AdjointState, trial: BackwardStep, window: Window, s: jax.Array
+    ) -> BackwardStep:
+        """In place of a derivative in time that the field lacks. Its error shrinks with the step,
+        so `Carried.mismatch` allows for it."""
+        field = self.problem.system.field
+        if not (self.problem.is_checked and field.primal.structure.lacks_time_derivative):
+            return trial
+        y, costate = (state.y + trial.y) / 2, (state.costate + trial.costate) / 2
+        later, earlier = (field(window.time(at), y, window.cells) for at in (state.s, s))
+        h = trial.stages.h.astype(y.dtype)
+        in_time = total(costate * (later - earlier)) / select(h == 0, 1, h)
+        return trial._replace(sums=trial.sums._replace(in_time=in_time))
 
     def _ends(self, state: AdjointState, trial: BackwardStep) -> tuple[End, End]:
         first, last = trial.slopes[0], trial.slopes[self.explicit.tableau.last]
@@ -211,9 +225,19 @@ class Continuous(Stepper):
         """What this kind of step adds to the slacks of `Invariant.ratio`."""
         return 0, 0
 
-    def is_blurred(self, state: AdjointState, trial: BackwardStep, end: End) -> jax.Array | bool:
+    def is_blurred(
+        self, state: AdjointState, stretch: Stretch, trial: BackwardStep, end: End
+    ) -> jax.Array | bool:
         """Whether the step lies in a layer that rounding has left no shape."""
-        return False
+        problem, (in_time, rounding) = self.problem, self._in_time(state, trial)
+        structure = problem.system.field.primal.structure
+        if problem.is_checked:
+            # A secant across a jump in time is steep, and harmless.
+            in_time *= not structure.lacks_time_derivative
+            return self.invariant.is_blurred(end, rounding * jnp.abs(in_time), state.sums.typical)
+        # Only an argument that rounding has torn makes a pulse take steps so short.
+        is_short = (jnp.abs(trial.stages.h) < 8 * rounding) & (state.sums.h < 200 * rounding)
+        return problem.settings.is_linear and structure.may_have_pulse and is_short
 
     def step_end(
         self, state: AdjointState, stretch: Stretch, wanted: jax.Array
@@ -292,15 +316,3 @@ class Augmented(Continuous):
         estimates = [combine(weights, slopes) for weights in method.tableau.estimates]
         y_error, costate_error = barrier(h * select(is_sliver, slopes[0], local_error(estimates)))
         return BackwardStep(y, y_error, costate, costate_error, sums, stages(slopes), slopes)
-
-    def is_blurred(self, state: AdjointState, trial: BackwardStep, end: End) -> jax.Array | bool:
-        problem, (in_time, rounding) = self.problem, self._in_time(state, trial)
-        if problem.is_checked:
-            return self.invariant.is_blurred(end, rounding * jnp.abs(in_time), state.sums.typical)
-        # Only an argument that rounding has torn makes a pulse take steps so short.
-        is_pulse = (
-            problem.settings.is_linear and problem.system.field.primal.structure.may_have_pulse
-        )
-        return is_pulse and (jnp.abs(trial.stages.h) < 8 * rounding) & (
-            state.sums.h < 200 * rounding
-        )

@@ -46,6 +46,17 @@ class CostateOnly(Continuous):
         more = select(is_negligible, jnp.inf, jnp.abs(explained) / 30)
         return 3 * self.invariant.rate(ends) * defect, more
 
+    def is_blurred(
+        self, state: AdjointState, stretch: Stretch, trial: BackwardStep, end: End
+    ) -> jax.Array | bool:
+        """A stiff field magnifies rounding too, but its forward steps stay long."""
+        if not self.problem.is_checked:
+            return False
+        step = stretch.steps.at(stretch.steps.held(state.behind))
+        is_short = step.end - step.start < 1e3 * control.shortest_step(step.end)
+        is_stuck = jnp.abs(trial.stages.h) < control.shortest_step(state.s)
+        return is_short & (is_stuck | super().is_blurred(state, stretch, trial, end))
+
     def steps_while(self, going: Callable, state: AdjointState, stretch: Stretch) -> AdjointState:
         """A method's memory holds the costate's derivative, which is stale after each save."""
         method, steps_while = self.rules.method.for_costate(), super().steps_while

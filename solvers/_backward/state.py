@@ -55,8 +55,10 @@ class AdjointProblem(NamedTuple):
 
     @property
     def follows_time(self) -> bool:
-        """Whether the invariant needs the field's derivative in time."""
-        return self.problem.is_checked and bool(self.problem.system.field.primal.structure.of_time)
+        """Whether the invariant takes the field's derivative in time."""
+        structure = self.problem.system.field.primal.structure
+        has_one = bool(structure.of_time) and not structure.lacks_time_derivative
+        return self.problem.is_checked and has_one
 
     @classmethod
     def of(
@@ -133,7 +135,7 @@ def note_influence(
     if state.influence is None or adjoint.end is None:
         return state
     is_late = before.s >= 0.9 * adjoint.end + 0.1 * adjoint.clock.start
-    given = state.costate, state.y, state.y - before.y, is_late
+    given = state.costate, state.y, state.y - before.y, before.s - state.s, is_late
     return state._replace(influence=state.influence.after_step(adjoint.problem, *given))
 
 

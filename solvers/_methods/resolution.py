@@ -87,7 +87,9 @@ def error_per_unit_step(
     whole, share = magnitude(y, trial.y), 10 * problem.least_jump
     size, allowed = norm.state(whole), norm.state(norm.allowed(whole))
     slowest = (share * size + 100 * allowed) * (10 * h / span).astype(y.dtype)
-    allowed = share * jnp.abs(norm.state(trial.y - y)) + slowest + 8 * eps * size
+    allowed = share * jnp.abs(norm.state(trial.y - y)) + slowest
+    # Beside an implicit method the costate reads the state from these steps, and feels their error.
+    allowed = allowed / (30 if problem.forward.method.implicit else 1) + 8 * eps * size
     leaves = [(start, stop) for start, stop in norm.leaves if stop <= norm.state_size]
     return select(_can_shrink(problem, s, h), ratio(norm.state(trial.error), allowed, leaves), 0)
 
@@ -103,12 +105,16 @@ def unexplained_change(
     (field, size), primal = cast(Any, problem.system.field).lower, problem.system.field.primal
     method, s, h, dtype = problem.forward.method, point.s, end - point.s, point.y.dtype
     rate = window._replace(mode=window.mode and window.mode._replace(unlock=None)).rate(field)
+    # Where the field has no tangent in time, the path is taken at one time.
+    is_frozen = primal.structure.lacks_time_derivative or any(
+        node.name == "custom_vjp_call" for node in primal.structure.of_time
+    )
 
     def along(at: jax.Array) -> jax.Array:
         y = method.interpolate(trial.curve, s, end, at)
         # To the last bit, or a jump could lie between this step's end and the next one's start.
         exact = jax.lax.stop_gradient(select(at == end, trial.y, select(at == s, point.y, y)))
-        return rate(at, (exact + (y - jax.lax.stop_gradient(y)))[:size])
+        return rate(s + h / 2 if is_frozen else at, (exact + (y - jax.lax.stop_gradient(y)))[:size])
 
     def check(_: PyTree) -> PyTree:
         nodes = jnp.append(s + h * _LOBATTO_NODES[:-1].astype(h.dtype), end)
@@ -118,7 +124,7 @@ def unexplained_change(
         state, span = magnitude(point.y, trial.y), problem.clock.span
         # A stiff field magnifies the rounding of the state, by about the pace of the steps.
         pace = jnp.minimum(1 / h, 10 * (point.progress.steps + 10).astype(h.dtype) / span)
-        allowed = problem.least_jump * (magnitude(values[0], values[-1]) + slope)
+        allowed = problem.least_jump * (magnitude(values[0], values[-1]) + slope) / 2
         allowed += problem.norm.allowed(state)[:size] * (10 / span).astype(dtype)
         allowed += state[:size] * (16 * problem.settings.eps * pace).astype(dtype)
         blur = slope * (problem.clock.rounding(end) / h).astype(dtype)
@@ -137,8 +143,6 @@ def unexplained_change(
         return ratio(left, allowed, leaves), None if point.mismatch is None else mismatch
 
     passed = jnp.zeros((), dtype), point.mismatch
-    if any(node.name == "custom_vjp_call" for node in primal.structure.of_time):
-        return passed
     is_suspect = jnp.bool_(True)
     if primal.is_smooth:
         times = jax.vmap(window.time)(jnp.stack([s, end]))

@@ -143,6 +143,7 @@ def attempt(problem: Problem, window: Window, point: Point, limit: jax.Array) ->
     if has_layers and isinstance(method, Explicit):
         trial = trial._replace(error=with_defect(problem, rate, point.s, end, trial))
     error = problem.norm.of_step(point.y, trial, point.peak, end - point.s, problem.clock.span)
+    error *= problem.strictness(end - point.s)
     if has_layers and problem.system.field.primal.structure.state_functions:
         error = jnp.maximum(error, bump_ratio(problem, window, point.s, end, trial))
     failed = jnp.inf if rules.fixed_step is None else jnp.nan

@@ -92,6 +92,7 @@ class Settings:
     """The `BackwardPass`, which is chosen as soon as the system has been traced."""
     scales_atol: bool = False
     """Whether `atol` is the default, which is relative to the size of the state."""
+    has_default_rtol: bool = False
     rounds_times: bool = False
     """Whether the times were traced, so that rounding may have moved them unseen."""
     resolves_jumps: bool = False
@@ -152,7 +153,7 @@ class Problem(eqx.Module):
             rough = [
                 x for x in rough if not x.of_state and (self.norm.has_tangents or not x.is_entire)
             ]
-        return bool(rough) and structure.can_be_checked and self.forward.fixed_step is None
+        return bool(rough) and not self.switches.hidden and self.forward.fixed_step is None
 
     @property
     def may_have_layer(self) -> bool:
@@ -169,6 +170,18 @@ class Problem(eqx.Module):
     def most_blur(self) -> jax.Array:
         """How much the field may change, relative to itself, as its inputs are rounded."""
         return jnp.maximum(3 * self.least_jump, max(3e-5, 10 * self.settings.eps**0.5))
+
+    def strictness(self, h: jax.Array) -> jax.Array | float:
+        """How much tighter than its tolerances a forward step of size `h` is held.
+
+        Single precision's default suits a solve of a few dozen steps. Over hundreds the errors add
+        up, and leave the gradient of an oscillator no digit.
+        """
+        is_single = 1e-10 < self.settings.eps < 1e-6 and self.system.field.primal.eps < 1e-6
+        if not (is_single and self.settings.has_default_rtol) or self.forward.method.implicit:
+            return 1.0
+        steps = self.clock.span / jnp.maximum(h, jnp.finfo(h.dtype).tiny)
+        return jnp.minimum(jnp.clip(steps / 20, 1, 4) ** 2, 10).astype(self.forward.rtol.dtype)
 
     def for_pass(self, taped: bool) -> "Problem":
         """With the times that every step reads computed once. A gradient reads a `taped` pass."""

@@ -69,11 +69,9 @@ class Structure:
         return found
 
     @functools.cached_property
-    def can_be_checked(self) -> bool:
-        """Whether derivatives can look for the jumps that the search missed. That takes the field's
-        derivative in time, which a callback or a `while_loop` does not have."""
-        blocked = any(_lacks_derivative(node, self.switches) for node in self.of_time)
-        return self.finds_switches and not (blocked or self.switches.hidden)
+    def lacks_time_derivative(self) -> bool:
+        """As where the time is passed to a callback or a `while_loop`."""
+        return any(_lacks_derivative(node, self.switches) for node in self.of_time)
 
     @functools.cached_property
     def rough(self) -> list[Rough]:
@@ -92,7 +90,7 @@ class Structure:
     @functools.cached_property
     def may_differ(self) -> bool:
         """Whether its derivative may be meant to differ from the true one."""
-        return any(
+        return self.lacks_time_derivative or any(
             node.name == "stop_gradient"
             or is_opaque(node)
             or (has_custom_rule(node.eqn) and not function_of_jax(node.eqn)[0])

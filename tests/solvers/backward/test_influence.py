@@ -45,6 +45,24 @@ def test_a_long_solve_is_answered(way):
     assert_allclose(found, (np.cos(3000), -3000 * np.sin(3000), 0), rtol=2e-3)
 
 
+def test_a_long_oscillation_in_single_precision_has_a_digit_or_is_refused():
+    def pendulum(t, y, _):
+        return jnp.stack([y[1], -9.8 * jnp.sin(y[0])])
+
+    def end(angle, span, **given):
+        ts = span * jnp.arange(2.0)
+        return solve(pendulum, jnp.stack([angle, 0]), ts, throw=False, **given).ys[-1, 0]
+
+    cases = np.array([[1, 1, 3, 3, 3], [60, 100, 10, 60, 200]], float)
+    ends = jax.jit(jax.vmap(lambda *case: end(*case, rtol=1e-13, atol=1e-13)))
+    right = (ends(cases[0] + 1e-7, cases[1]) - ends(cases[0] - 1e-7, cases[1])) / 2e-7
+    with jax.enable_x64(False):
+        found = np.array(jax.jit(jax.vmap(jax.grad(end)))(*cases))
+    assert np.isfinite(found[:3]).all()
+    assert np.isnan(found[-1])
+    assert_allclose(np.where(np.isnan(found), right, found), right, rtol=0.1)
+
+
 def test_the_logarithm_of_a_state_below_atol_is_refused():
     def loss(k, **given):
         return jnp.log(solve(decay, 1.0, [0.0, 30.0], k, **given).ys[-1])

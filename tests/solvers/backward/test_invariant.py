@@ -67,6 +67,25 @@ def test_a_jump_inside_a_callback_is_refused(way):
     assert way == "forward" or status == Status.HIDDEN_JUMP
 
 
+def on_the_host(fn, t):
+    return jax.pure_callback(fn, jax.typeof(t), t, vmap_method="sequential")
+
+
+@slow
+@pytest.mark.parametrize("way", ["default", "forward"])
+def test_a_field_with_no_derivative_in_time_is_checked_too(way):
+    def field(t, y, p):
+        forcing = on_the_host(lambda t: np.sin(t) + (t > 0.5), t)
+        return jnp.stack([y[1], -jnp.tanh(y[0] / 1e-8), p[1] * forcing - y[2]])
+
+    def problem(p):
+        return jnp.array([1.0, 0, 0]) * p[0], [0, 2], p
+
+    _, slope, _ = differentiate(field, problem, [0.5, 1], way, lambda ys: ys[-1, ::2].sum())
+    response = (np.sin(2) - np.cos(2) + np.exp(-2)) / 2 + 1 - np.exp(-1.5)
+    assert_allclose(slope, [-1, response], rtol=1e-4)
+
+
 @slow
 def test_the_refusal_says_where_and_what_to_do():
     def end(x):

@@ -188,9 +188,10 @@ def trial(number, seed):
 def judge(results, rtol, roundings, statuses):
     """`roundings` is the width of the narrowest feature, in rounding errors of the time or state.
 
-    Rounding the field's inputs changes an integral across that feature by up to its reciprocal.
+    Each rounding of the field's inputs changes an integral across that feature by up to its
+    reciprocal. There are four: of the time, of the state, and of each in the field's own units.
     """
-    bound, errors = TOLERANCES * rtol + 1 / max(roundings, RESOLVED), {}
+    bound, errors = TOLERANCES * rtol + 4 / max(roundings, RESOLVED), {}
     for name, (found, right, size) in results.items():
         assert np.isfinite(right).all()
         # A derivative may be zero, because its feature has no height. Its terms are of order 1.
