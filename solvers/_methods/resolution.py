@@ -11,6 +11,7 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import loop, select, when
 from adjoint._trees import PyTree
 
+from .._lax.reductions import every
 from .._problem.clock import Window
 from .._problem.method import Rate, Trial
 from .._problem.norm import magnitude, ratio
@@ -73,6 +74,24 @@ def with_defect(
     state, change = barrier(jax.jvp(along, (at,), (h,)))
     defect = (h.astype(state.dtype) * rate(at, state) - change) / 10
     return barrier(jnp.where(jnp.abs(defect) > jnp.abs(trial.error), defect, trial.error))
+
+
+def unstuck(rate: Rate, s: jax.Array, end: jax.Array, y: jax.Array, trial: Trial) -> Trial:
+    """A linearly implicit step takes a layer that is narrower than one rounding error for an
+    equilibrium, and stays on it. An entry whose field is much the same just beyond is moved on, and
+    the motion that it missed counts as an error."""
+
+    def check(found: PyTree) -> PyTree:
+        f = rate(s, y)
+        beyond = y + 4 * float(jnp.finfo(y.dtype).eps) * jnp.abs(y) * jnp.sign(f)
+        further = rate(s, jnp.where(stays, beyond, y))
+        is_stuck = stays & (further * jnp.sign(f) > 0) & (jnp.abs(further) < 3 * jnp.abs(f))
+        missed = (end - s).astype(y.dtype) * f
+        return select(is_stuck & (jnp.abs(missed) > jnp.abs(beyond - y)), (beyond, missed), found)
+
+    stays = (trial.y == y) & (y != 0)
+    moved, error = when(~every(~stays), check, (trial.y, trial.error))
+    return trial._replace(y=moved, error=error)
 
 
 def error_per_unit_step(

@@ -20,7 +20,7 @@ from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
 from . import control
 from .explicit import Explicit
-from .resolution import bump_ratio, error_per_unit_step, unexplained_change, with_defect
+from .resolution import bump_ratio, error_per_unit_step, unexplained_change, unstuck, with_defect
 
 
 class Progress(NamedTuple):
@@ -142,6 +142,8 @@ def attempt(problem: Problem, window: Window, point: Point, limit: jax.Array) ->
     has_layers = problem.may_have_layer and rules.fixed_step is None
     if has_layers and isinstance(method, Explicit):
         trial = trial._replace(error=with_defect(problem, rate, point.s, end, trial))
+    elif has_layers and method.implicit:
+        trial = unstuck(rate, point.s, end, point.y, trial)
     error = problem.norm.of_step(point.y, trial, point.peak, end - point.s, problem.clock.span)
     error *= problem.strictness(end - point.s)
     if has_layers and problem.system.field.primal.structure.state_functions:
