@@ -56,7 +56,8 @@ def solve(
             if an event stops the solve.
         args: Any pytree. It is passed to `f` and to the functions of `jumps` and `events`.
         rtol, atol: Scalars, or pytrees that match `y0`. `rtol` defaults to 1e-7 in float64 and
-            1e-4 in float32, and `atol` to a hundredth of that times the size of each leaf.
+            1e-4 in float32, or less in a long solve. `atol` defaults to a hundredth of `rtol`'s
+            default, times the size of each leaf.
         max_steps: The most steps, accepted or rejected, in each of the two passes.
         throw: Whether a failure raises. If not, it gives a status, and NaN for the solution and
             its gradient, and the program has no host callback.

@@ -48,6 +48,8 @@ class Carried(NamedTuple):
     to differ from its derivative. That residual shrinks with the step, and a jump's does not."""
     memory: PyTree = None
     decay: PyTree = None
+    lag: PyTree = None
+    """The time of the steps that were too short to move `s`."""
 
 
 class BackwardStep(NamedTuple):
@@ -156,7 +158,8 @@ class Continuous(Stepper):
                 Status.HIDDEN_JUMP,
             ),
         )
-        moved = self.with_trend(moved._replace(progress=progress, sums=sums), h, error, accepted)
+        moved = moved._replace(progress=progress, sums=sums)
+        moved = self.with_trend(moved, (h, state.s - s), error, accepted)
         note_progress(self.adjoint, state.s, moved.s)
         return self.source.after_step(state, moved)
 
@@ -274,9 +277,10 @@ class Continuous(Stepper):
         return 0
 
     def with_trend(
-        self, state: AdjointState, h: jax.Array, error: jax.Array, accepted: jax.Array
+        self, state: AdjointState, step: PyTree, error: jax.Array, accepted: jax.Array
     ) -> AdjointState:
-        """With the next step's size changed for what the steps before this one showed."""
+        """With the next step's size changed for what the steps before this one showed. `step` is
+        this one's size, and how far it moved `s`."""
         return state
 
 

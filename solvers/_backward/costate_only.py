@@ -54,8 +54,7 @@ class CostateOnly(Continuous):
             return False
         step = stretch.steps.at(stretch.steps.held(state.behind))
         is_short = step.end - step.start < 1e3 * control.shortest_step(step.end)
-        is_stuck = jnp.abs(trial.stages.h) < control.shortest_step(state.s)
-        return is_short & (is_stuck | super().is_blurred(state, stretch, trial, end))
+        return is_short & super().is_blurred(state, stretch, trial, end)
 
     def steps_while(self, going: Callable, state: AdjointState, stretch: Stretch) -> AdjointState:
         """A method's memory holds the costate's derivative, which is stale after each save."""
@@ -112,13 +111,15 @@ class ImplicitCostate(CostateOnly):
 
     def first_sums(self, point: Point, costate: jax.Array) -> Carried:
         sums = super().first_sums(point, costate)
-        return sums._replace(decay=control.Decay.begin(sums.h))
+        return sums._replace(decay=control.Decay.begin(sums.h), lag=jnp.zeros_like(sums.h))
 
     def step_end(
         self, state: AdjointState, stretch: Stretch, wanted: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        unresolved = wanted < control.shortest_step(state.s)
-        return select(unresolved, (state.s, wanted), super().step_end(state, stretch, wanted))
+        shortest = control.shortest_step(state.s)
+        s, h = super().step_end(state, stretch, jnp.maximum(wanted, shortest))
+        s = select(state.sums.lag + wanted < shortest, state.s, s)
+        return s, select(wanted < shortest, wanted, h)
 
     def growth(
         self, state: AdjointState, stretch: Stretch, s: jax.Array, x: jax.Array
@@ -128,8 +129,9 @@ class ImplicitCostate(CostateOnly):
         return scaled(rate, jnp.sum(x**2)) * (state.s - s).astype(rate.dtype)
 
     def with_trend(
-        self, state: AdjointState, h: jax.Array, error: jax.Array, accepted: jax.Array
+        self, state: AdjointState, step: PyTree, error: jax.Array, accepted: jax.Array
     ) -> AdjointState:
         own, at_save = state.sums, latest_save(self.adjoint, state.unseen) >= state.s
-        h, decay = own.decay.followed(self.rules, h, error, own.h, at_save)
-        return state._replace(sums=select(accepted, own._replace(h=h, decay=decay), own))
+        h, decay = own.decay.followed(self.rules, step[0], error, own.h, at_save)
+        lag = select(at_save, 0, jnp.maximum(own.lag + (step[0] - step[1]), 0))
+        return state._replace(sums=select(accepted, own._replace(h=h, decay=decay, lag=lag), own))

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from adjoint.solvers import SolveError, Status, solve
 
 from ..derivatives import differentiate, ways
+from ..hunt import expressions
 
 slow = pytest.mark.slow
 
@@ -65,6 +66,12 @@ def test_a_jump_inside_a_callback_is_refused(way):
     _, slope, status = ball(sign_on_the_host, way)
     assert np.isnan(slope)
     assert way == "forward" or status == Status.HIDDEN_JUMP
+
+
+@slow
+@pytest.mark.parametrize("case", [(41, 32), (59, 3), (68, 1), (77, 3)])
+def test_stiff_layers_near_the_limit_of_the_precision(case):
+    assert "WRONG" not in expressions.trial(*case).outcome
 
 
 def on_the_host(fn, t):
