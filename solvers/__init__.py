@@ -4,6 +4,7 @@ from adjoint._old_pickles import restore_solution_names as _restore_solution_nam
 from adjoint._pickling import publish as _publish
 
 from . import _pickling  # noqa: F401
+from ._info import backend_info
 from ._odeint import odeint
 from ._problem.options import BackwardProbe, Event, Jumps, Options, PerSample, SolverState
 from ._problem.status import SolveError, Status
@@ -20,6 +21,7 @@ __all__ = [
     "SolveError",
     "SolverState",
     "Status",
+    "backend_info",
     "odeint",
     "solve",
 ]

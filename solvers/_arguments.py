@@ -145,6 +145,8 @@ def _check_combination(request: Request, method: Method) -> None:
     gradient, options, observes = request.gradient, request.options, request.functions.observe
     if gradient not in GRADIENTS:
         raise ValueError(f"gradient is {gradient!r}. Choose from {str(GRADIENTS)[1:-1]}.")
+    if options.backend not in ("auto", "native", "xla"):
+        raise ValueError(f'backend is {options.backend!r}. Choose from "auto", "native" and "xla".')
     if options.anchors == 0 and (
         observes is not None
         or options.backward_method is not None
@@ -258,6 +260,7 @@ def build_problem(
         throw=bool(request.throw),
         jax=caller,
         progress=options.progress,
+        backend=options.backend,
         scales_atol=request.atol is None,
         has_default_rtol=request.rtol is None,
         rounds_times=values is None,

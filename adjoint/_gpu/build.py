@@ -35,11 +35,7 @@ def find_nvcc(architectures: Iterable[int]) -> Compiler:
     """The nvcc that pip installed, or else the system's, set up for these architectures."""
     nvcc, version = _nvcc_from_pip() or _nvcc_of_the_system()
     # nvcc runs it to preprocess the kernels, and to compile and link the host's code.
-    if (host := shutil.which(wanted := os.environ.get("CXX") or "c++")) is None:
-        raise BuildError(
-            f"nvcc needs a C++ compiler, and {wanted} was not found. Install g++ (on Debian or "
-            "Ubuntu: apt install g++), or set CXX to the path of one"
-        )
+    host = _cxx("nvcc")
     targets = sorted(set(architectures))
     flags = (
         # Machine code alone: a driver that is older than this nvcc could not load its PTX.
@@ -54,6 +50,22 @@ def find_nvcc(architectures: Iterable[int]) -> Compiler:
     )
     names = " and ".join(f"sm_{target}" for target in targets)
     return Compiler((nvcc, f"-ccbin={host}"), flags, version + run([host, "--version"]), names)
+
+
+def _cxx(user: str) -> str:
+    if (found := shutil.which(wanted := os.environ.get("CXX") or "c++")) is None:
+        raise BuildError(
+            f"{user} needs a C++ compiler, and {wanted} was not found. Install g++ (on Debian or "
+            "Ubuntu: apt install g++), or set CXX to the path of one"
+        )
+    return found
+
+
+def find_host_compiler() -> Compiler:
+    program = _cxx("a generated kernel")
+    # Different machines may share one home folder.
+    version = f"{run([program, '--version'])} {platform.machine()} {platform.libc_ver()}"
+    return Compiler((program,), ("-fPIC", "-fvisibility=hidden"), version, "the CPU")
 
 
 def _nvcc_from_pip() -> tuple[str, str] | None:
@@ -73,7 +85,7 @@ def _nvcc_of_the_system() -> tuple[str, str]:
     return nvcc, run([nvcc, "--version"])
 
 
-def built_library(name: str, folder: Path, compiler: Compiler) -> Path:
+def built_library(name: str, folder: Path, compiler: Compiler, is_quick: bool = False) -> Path:
     """From the .cu and .cc files in `folder`, which also holds their headers."""
     headers = Path(jax.ffi.include_dir())
     inputs = sorted(filter(Path.is_file, [*folder.iterdir(), *headers.glob("xla/ffi/api/*")]))
@@ -83,7 +95,7 @@ def built_library(name: str, folder: Path, compiler: Compiler) -> Path:
         # Different machines may share one home folder.
         (platform.machine(), platform.libc_ver()),
     )
-    task = f"building its kernel for {name} on {compiler.target}"
+    task = None if is_quick else f"building its kernel for {name} on {compiler.target}"
     return cached(
         f"{name}.so", key, task, lambda file: compile_library(folder, compiler, file), Path
     )

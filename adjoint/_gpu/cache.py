@@ -24,12 +24,12 @@ _MOST_WAIT_SECONDS = 900
 
 
 def cached(
-    name: str, key: object, task: str, make: Callable[[Path], object], load: Callable[[Path], _T]
+    name: str, key: object, task: str | None, make: Callable[[Path], object], load: Callable[[Path], _T]
 ) -> _T:
     """`load(file)`, where `make(file)` wrote the file in this process or an earlier one.
 
     `name` is a file name, and `repr(key)` holds all that the file depends on. `task` completes
-    "adjoint is ...". If `load` returns `None`, the file is out of date and is made again.
+    "adjoint is ...", or is `None` if that is not worth a message. If `load` returns `None`, the file is out of date and is made again.
     """
     stem, suffix = f"{Path(name).stem}-{digest(repr(key).encode())}", Path(name).suffix
 
@@ -56,7 +56,8 @@ def cached(
             )
         if (found := find(folder)) is not None:
             return found
-        _LOG.warning("adjoint is %s. %s", task, note)
+        if task:
+            _LOG.warning("adjoint is %s. %s", task, note)
         make(made := scratch / name)
         for old in folder.glob(f"{stem}-*"):
             _remove(old)
@@ -68,14 +69,15 @@ def digest(data: bytes) -> str:
 
 
 @contextlib.contextmanager
-def _reserved(folder: Path, stem: str, task: str) -> Iterator[Path]:
+def _reserved(folder: Path, stem: str, task: str | None) -> Iterator[Path]:
     """Holds the lock of one file, and gives an empty folder beside it to work in."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / f"{stem}.lock", timeout=_MOST_WAIT_SECONDS)
     try:
         held = lock.acquire(blocking=False)
     except filelock.Timeout:
-        _LOG.warning("adjoint is waiting for another process, which is %s.", task)
+        if task:
+            _LOG.warning("adjoint is waiting for another process, which is %s.", task)
         held = lock.acquire()
     with held:
         for abandoned in folder.glob(f"{stem}.part*"):

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -38,20 +38,23 @@ def local_cards() -> dict[Card, str]:
     return cards
 
 
+def driver_function(name: str) -> Any:
+    return ctypes.CDLL(_DRIVER)[name]
+
+
+def driver_call(function: str, *arguments: object) -> None:
+    if status := driver_function(function)(*arguments):
+        raise OSError(f"the CUDA driver's {function} failed with error {status}")
+
+
 def _describe(ordinal: int) -> Card:
-    driver = ctypes.CDLL(_DRIVER)
-
-    def call(function: str, *arguments: object) -> None:
-        if status := driver[function](*arguments):
-            raise OSError(f"the CUDA driver's {function} failed with error {status}")
-
     def ask(function: str, *arguments: int) -> int:
-        call(function, ctypes.byref(answer := ctypes.c_int()), *arguments)
+        driver_call(function, ctypes.byref(answer := ctypes.c_int()), *arguments)
         return answer.value
 
-    call("cuInit", 0)
+    driver_call("cuInit", 0)
     device, name = ask("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
-    call("cuDeviceGetName", name, len(name), device)
+    driver_call("cuDeviceGetName", name, len(name), device)
     major, minor, shared_bytes = (
         ask("cuDeviceGetAttribute", attribute, device)
         for attribute in (_MAJOR, _MINOR, _SHARED_BYTES_PER_BLOCK)

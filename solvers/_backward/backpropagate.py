@@ -2,6 +2,7 @@
 repeat."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import batched_together, loop, read, select
 from adjoint._trees import PyTree, add_cotangents, cotangent_leaves, is_differentiable
 
+from .._compiled import compiled
 from .._forward.breakpoints import Breakpoint
 from .._forward.integrate import Record, Values
 from .._forward.tape import Anchor, Tape, replay
@@ -34,6 +36,8 @@ from .state import (
 from .stepper import Stepper
 from .switching import Switched, field_gradients, step_back_across
 
+BACKWARD_PASS = "backward pass"
+
 
 class _Own(NamedTuple):
     """The cotangents that each sample of a batch has for itself."""
@@ -54,7 +58,7 @@ class _Carry(NamedTuple):
 
 
 def backpropagate(
-    problem: Problem, trained: PyTree, ys: jax.Array, record: Record, bars: Values
+    problem: Problem, ys: jax.Array, record: Record, bars: Values, trained: PyTree
 ) -> tuple[jax.Array, Problem, Report]:
     """The cotangents of the first state and of the problem, or NaN where they cannot be had."""
     marked, flags = marked_leaves(problem.system), unmarked(trained.system)
@@ -65,6 +69,9 @@ def backpropagate(
         adjoint = AdjointProblem.of(*given)._replace(cells=record.cells, end=record.point.s)
         return _one_sample(adjoint, flags, trained.start.ts, record, bars)
 
+    # A single solve is compiled whole, by the caller.
+    if problem.settings.batch:
+        one = functools.partial(compiled, BACKWARD_PASS, one, summed=(False, False, False, True))
     own, spoiled, report, shared = _without_failed_data(problem, record).per_sample(
         one, ys, record, bars, out_axes=(0, 0, 0, None)
     )

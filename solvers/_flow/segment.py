@@ -13,13 +13,11 @@ from jax.interpreters import ad
 from adjoint import Segment, Wanted, sweep
 from adjoint._trees import PyTree, fill_zeros, is_zero, pull_back
 
-from .._backward.backpropagate import backpropagate
+from .._backward.backpropagate import BACKWARD_PASS, backpropagate
+from .._compiled import compiled
 from .._forward.integrate import Record, Values
 from .._forward.passes import solve_forward
 from .._forward.summary import Summary, summarise
-from .._lax.one_kernel import in_one_kernel
-from .._lax.tuning import tuning
-from .._methods.explicit import Polynomial
 from .._problem.options import BackwardProbe, count_failures
 from .._problem.problem import Problem
 from .._problem.status import Report, raise_on_failure
@@ -105,20 +103,11 @@ def _after(zero: jax.Array, result: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(zero != 0, jnp.zeros_like(x), x), result)
 
 
-def compiled(one_pass: Callable[..., PyTree], problem: Problem, *args: PyTree) -> PyTree:
-    """`one_pass(problem, *args)`, as a single kernel if the problem is small."""
-    settings, methods = problem.settings, (problem.forward.method, problem.backward.method)
-    largest = max(problem.norm.state_size, problem.system.field.primal.largest_array)
-    is_plain = all(isinstance(method, Polynomial) for method in methods)
-    if is_plain and largest <= tuning().one_kernel and not (settings.batch or settings.dense):
-        return in_one_kernel(one_pass, problem, *args)
-    return one_pass(problem, *args)
-
-
 @eqx.filter_jit
 def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> PyTree:
     def one(problem: Problem, y0: jax.Array) -> PyTree:
-        values, record = compiled(solve_forward, problem, y0, keep)
+        name = "tangent pass" if problem.norm.has_tangents else "forward pass"
+        values, record = compiled(name, solve_forward, problem, y0, keep)
         # The final state is kept already, as the last of the saved ones.
         kept = record._replace(point=record.point._replace(y=None), dense=None)
         return values, summarise(problem, y0, record), kept if keep else None
@@ -130,7 +119,9 @@ def _forward_pass(problem: Problem, y0: jax.Array, keep: bool) -> PyTree:
 def _backward_pass(
     problem: Problem, trained: PyTree, bars: Values, ys: jax.Array, record: Record
 ) -> tuple[jax.Array, Problem, Report]:
-    return compiled(backpropagate, problem, trained, ys, record, bars)
+    if problem.settings.batch:
+        return backpropagate(problem, ys, record, bars, trained)
+    return compiled(BACKWARD_PASS, backpropagate, problem, ys, record, bars, trained)
 
 
 @eqx.filter_custom_jvp

@@ -18,6 +18,8 @@ class Tuning(NamedTuple):
     """XLA:CPU does not fuse a concatenation of more arrays than this."""
     one_kernel: int = 16
     """A pass whose arrays are no larger is compiled as one kernel."""
+    thread: int = 32
+    """A sample whose arrays are no larger gets a thread of its own."""
     largest_reduction: int = 2048
     """XLA hands larger ones to a library, which it cannot call from such a kernel."""
     own_lu: int = 16

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -161,6 +162,9 @@ class Options(eqx.Module):
         sparsity: For `method="stiff"`, the Jacobian's pattern over the flat state, as a boolean
             array or a SciPy sparse matrix.
         progress: Whether to show how far each pass has got, on standard error.
+        backend: "auto" gives each sample of a small system a thread, in a generated kernel, where
+            that is possible and pays. "native" raises an error where it is not possible, and "xla"
+            never does it.
     """
 
     _: KW_ONLY
@@ -183,3 +187,4 @@ class Options(eqx.Module):
     probe: BackwardProbe | None = None
     sparsity: Entries | None = eqx.field(default=None, static=True, converter=_entries_of)
     progress: bool = eqx.field(default=False, static=True)
+    backend: Literal["auto", "native", "xla"] = eqx.field(default="auto", static=True)

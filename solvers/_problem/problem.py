@@ -88,6 +88,7 @@ class Settings:
     throw: bool
     jax: JaxSettings
     progress: bool = False
+    backend: str = "auto"
     backward_pass: Any = None
     """The `BackwardPass`, which is chosen as soon as the system has been traced."""
     scales_atol: bool = False

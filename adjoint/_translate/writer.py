@@ -1,0 +1,78 @@
+"""Writes a block's nodes in turn, and keeps track of whose memory is whose."""
+
+from collections.abc import Callable, Sequence
+
+from . import scalars
+from .arrays import Array, Arrays, Place
+from .code import Code, Scalar
+from .graph import Block, Node, Untranslatable, Value
+
+Rule = Callable[..., Array | Sequence[Array]]
+"""`(writer, node, *inputs) -> outputs`."""
+RULES: dict[str, Rule] = {}
+
+_MOST_LINES = 100_000
+
+
+def rule(fn: Rule) -> Rule:
+    """For the operation that the function is named after."""
+    RULES[fn.__name__.strip("_")] = fn
+    return fn
+
+
+class Writer(Arrays):
+    def __init__(self) -> None:
+        super().__init__(Code())
+        self._known: dict[Value, Array] = {}
+
+    def __getitem__(self, value: Value) -> Array:
+        return self._known[value.root].reshaped(value.shape)
+
+    def run(self, block: Block, arguments: Sequence[Array] = ()) -> list[Array]:
+        self._known.update(zip(block.arguments, arguments, strict=True))
+        for node in block.nodes:
+            if node.name not in RULES and node.name not in scalars.NAMES:
+                raise Untranslatable(f"has the operation {node.name}")
+            found = RULES.get(node.name, _elementwise)(self, node, *map(self.__getitem__, node.inputs))
+            outputs = [found] if isinstance(found, Array) else found
+            freed = {self._known[x].buffer for x in node.frees if x not in node.outputs}
+            self._known.update(zip(node.outputs, outputs, strict=True))
+            self.busy -= freed | {x.buffer for x in outputs}
+            pairs = zip(node.outputs, outputs, strict=True)
+            self.busy |= {x.buffer for value, x in pairs if x.buffer and value not in node.frees}
+        if len(self.code.lines) > _MOST_LINES:
+            raise Untranslatable("is too long for one kernel")
+        return [self[x] for x in block.results]
+
+    def call(self, block: Block, arguments: Sequence[Scalar]) -> list[Scalar]:
+        """A block from scalars to scalars, such as that of a reduction."""
+        return [self.at(x) for x in self.run(block, [Array((), x.dtype, [x]) for x in arguments])]
+
+    def writable(self, node: Node, value: Value, in_memory: bool) -> Array:
+        """An input of the node to write into: its own memory, if nothing else will read that."""
+        array, root = self[value], value.root
+        is_alone = root not in node.captured and sum(x.root is root for x in node.inputs) == 1
+        if array.buffer and array.buffer.is_writable and root in node.frees and is_alone:
+            return array
+        return self.copy(array, self.blank(array, in_memory))
+
+
+def _elementwise(writer: Writer, node: Node, *inputs: Array) -> Array:
+    (output,) = node.outputs
+    return entrywise(
+        writer, output, inputs, lambda *x: scalars.apply(writer.code, node.name, output.dtype, *x)
+    )
+
+
+def entrywise(
+    writer: Writer, like: Value, inputs: Sequence[Array], fn: Callable[..., Scalar]
+) -> Array:
+    """An input may be a scalar."""
+    if all(x.entries is not None and len(x.entries) == 1 for x in inputs):
+        return Array(like.shape, like.dtype, [fn(*(x.entries[0] for x in inputs if x.entries))])
+    flat = [x.reshaped((x.size,)) for x in inputs]
+
+    def entry(place: Place) -> Scalar:
+        return fn(*(writer.at(x, place if x.size == like.size else [0]) for x in flat))
+
+    return writer.made(Array((like.size,), like.dtype), entry).reshaped(like.shape)

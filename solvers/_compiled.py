@@ -1,0 +1,64 @@
+"""The form in which a pass is compiled: a kernel with a thread for each sample, one kernel of XLA's,
+or many."""
+
+import functools
+import importlib
+from collections.abc import Callable
+
+import jax
+
+from adjoint._gpu.check import Verdict
+from adjoint._threads.primitive import Job, in_thread, on_xla
+from adjoint._tracing.varying import varying_axes
+from adjoint._trees import PyTree
+
+from ._lax.one_kernel import in_one_kernel
+from ._lax.tuning import tuning
+from ._methods.explicit import Polynomial
+from ._problem.problem import Problem
+
+Pass = Callable[..., PyTree]
+"""Its first argument is the problem."""
+
+
+def _largest_array(problem: Problem) -> int:
+    return max(problem.norm.state_size, problem.system.field.primal.largest_array)
+
+
+def _has_own_methods(problem: Problem) -> bool:
+    return all(isinstance(x.method, Polynomial) for x in (problem.forward, problem.backward))
+
+
+def on_xla_alone(one_pass: Pass, problem: Problem, *args: PyTree) -> PyTree:
+    """`one_pass(problem, *args)`, as a single kernel if the problem is small."""
+    is_small = _largest_array(problem) <= tuning().one_kernel
+    if is_small and _has_own_methods(problem) and not (problem.settings.batch or problem.settings.dense):
+        return in_one_kernel(one_pass, problem, *args)
+    return one_pass(problem, *args)
+
+
+def compiled(name: str, one_pass: Pass, problem: Problem, *args: PyTree, summed: PyTree = False) -> PyTree:
+    """`one_pass(problem, *args)`, for one sample. `summed` is as for `in_thread`."""
+    job = Job(name, problem.settings.backend == "native", _trial)
+    if reason := _obstacle(problem, args):
+        return on_xla_alone(one_pass, problem, on_xla(job, reason, args[0]), *args[1:])
+    return in_thread(job, functools.partial(on_xla_alone, one_pass), problem, *args, summed=summed)
+
+
+def _obstacle(problem: Problem, args: PyTree) -> str | None:
+    if problem.settings.backend == "xla":
+        return 'backend="xla" was asked for'
+    if problem.settings.is_linear:
+        return "it is a pulse"
+    if (largest := _largest_array(problem)) > tuning().thread:
+        return f"its state or field has an array of {largest} entries, of at most {tuning().thread}"
+    if not _has_own_methods(problem):
+        return "its method is diffrax's"
+    if varying_axes((problem, args)) or not jax.sharding.get_abstract_mesh().empty:
+        return "it runs on a mesh"
+    return None
+
+
+def _trial() -> Verdict:
+    """The check calls `solve`, and runs only when a program is lowered."""
+    return importlib.import_module("._self_check", __package__).compare()
