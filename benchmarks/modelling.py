@@ -1,8 +1,4 @@
-"""Stiff, precise and data-driven ODEs, at equal accuracy: `python -m benchmarks.modelling [names]`.
-
-The loss is the mean square of the saved states. A contender is a function from a tolerance to a
-call that gives the gradient.
-"""
+"""Stiff, precise and data-driven ODEs: `python -m benchmarks.modelling [names]`."""
 
 import functools
 import sys
@@ -18,38 +14,9 @@ import scipy.sparse
 
 from adjoint import solvers
 
-from .harness import Row, show_seconds, table, time_in_turn, time_once
-from .ode_workloads import mlp
-
-Contender = Callable[[float], Callable[[], Any]]
-
-
-def _jitted(states: Callable[..., jax.Array], parameters: Any) -> Contender:
-    gradient = jax.jit(jax.value_and_grad(lambda p, tol: jnp.mean(states(p, tol) ** 2)))
-    parameters = jax.device_put(parameters)
-    return lambda tolerance: lambda: gradient(parameters, float(tolerance))[1]
-
-
-def _ours(field: Callable, y0: Any, ts: Any, parameters: Any, **given: Any) -> dict[str, Contender]:
-    def states(gradient: str, p: Any, tolerance: float) -> jax.Array:
-        own = {"rtol": tolerance, "atol": tolerance, "gradient": gradient, "throw": False} | given
-        args = own.pop("args", lambda p: p)(p)
-        return solvers.solve(field, y0, ts, args, **own).ys
-
-    gradients = "continuous", "discrete"
-    return {name: _jitted(functools.partial(states, name), parameters) for name in gradients}
-
-
-def _diffrax(
-    field: Callable, solver: Any, y0: Any, ts: Any, args: Any, **control: Any
-) -> jax.Array:
-    return diffrax.diffeqsolve(
-        diffrax.ODETerm(field), solver, ts[0], ts[-1], None, y0, args,
-        saveat=diffrax.SaveAt(ts=ts),
-        adjoint=diffrax.RecursiveCheckpointAdjoint(control.pop("checkpoints", 1024)),
-        stepsize_controller=diffrax.PIDController(**control),
-        throw=False,
-    ).ys  # fmt: skip
+from .harness import Row, show_seconds, table, time_once
+from .ode_race import Contender, jitted, ours, race, with_diffrax
+from .ode_workloads import mlp, robertson_rates
 
 
 def _cvodes(field: Callable, y0: Any, ts: Any, parameters: Any, reverse: bool) -> Contender:
@@ -72,66 +39,22 @@ def _cvodes(field: Callable, y0: Any, ts: Any, parameters: Any, reverse: bool) -
     return at
 
 
-def _race(
-    label: str, field: dict[str, Contender], error: float, target: float, tightest: float
-) -> list[Row]:
-    """The reference is the first peer's gradient at the `tightest` tolerance."""
-
-    def flat(gradient: Any) -> np.ndarray:
-        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradient)])
-
-    peers = list(field)[2:]
-    first = {name: time_once(contender(error))[0] for name, contender in field.items()}
-    expected, calls = flat(field[peers[0]](tightest)()), {}
-    for name, contender in field.items():
-        for tolerance in np.geomspace(
-            10 * error, tightest, 1 + round(2 * np.log10(10 * error / tightest))
-        ):
-            gap = flat((call := contender(tolerance))()) - expected
-            if np.linalg.norm(gap) <= error * np.linalg.norm(expected):
-                calls[name] = call
-                break
-        else:
-            raise AssertionError(f"{name} never gets within {error:g} of the reference.")
-    seconds = time_in_turn(calls, rounds=3)
-
-    def describe(name: str) -> str:
-        return f"{name} {show_seconds(seconds[name])}, first call {first[name]:.1f} s"
-
-    best, detail = min(map(seconds.get, peers)), "; ".join(map(describe, peers))
-    return [
-        Row(
-            f"{label}, {name}",
-            best / seconds[name],
-            "x",
-            goal,
-            detail=f"{describe(name)}; {detail}",
-        )
-        for name, goal in [("continuous", target), ("discrete", None)]
-    ]
-
-
 def robertson() -> list[Row]:
-    def rates(stack: Callable, exp: Callable, y: Any, p: Any) -> Any:
-        k = exp(p)
-        slow, fast = k[0] * y[0] - k[2] * y[1] * y[2] / 1e4, k[1] * y[1] ** 2 / 1e8
-        return stack([-slow, 1e4 * (slow - fast), fast])
-
     def field(t: jax.Array, y: jax.Array, p: jax.Array) -> jax.Array:
-        return rates(jnp.stack, jnp.exp, y, p)
+        return robertson_rates(jnp.stack, jnp.exp, y, p)
 
     def by_diffrax(p: jax.Array, tolerance: float) -> jax.Array:
         control = {"rtol": tolerance, "atol": tolerance, "pcoeff": 0.3, "icoeff": 0.4}
-        return _diffrax(field, diffrax.Kvaerno5(), y0, ts, p, **control)
+        return with_diffrax(field, diffrax.Kvaerno5(), y0, ts, p, **control)
 
     y0, ts, p = np.eye(3)[0], np.r_[0, np.logspace(-3, 5, 15)], np.log([0.04, 3e7, 1e4])
-    symbolic = functools.partial(rates, casadi.vcat, casadi.exp)
-    contenders = _ours(field, y0, ts, p, method="stiff") | {
+    symbolic = functools.partial(robertson_rates, casadi.vcat, casadi.exp)
+    contenders = ours(field, y0, ts, p, method="stiff") | {
         "CVODES forward": _cvodes(symbolic, y0, ts, p, False),
         "CVODES adjoint": _cvodes(symbolic, y0, ts, p, True),
-        "diffrax Kvaerno5": _jitted(by_diffrax, p),
+        "diffrax Kvaerno5": jitted(by_diffrax, p),
     }
-    return _race("robertson", contenders, 1e-5, 5, 1e-11)
+    return race("robertson", contenders, 1e-5, 5, 1e-11)
 
 
 def _brusselator(points: int) -> tuple[Callable, Callable, tuple[np.ndarray, ...], solvers.Options]:
@@ -160,8 +83,8 @@ def _brusselator(points: int) -> tuple[Callable, Callable, tuple[np.ndarray, ...
 
 def brusselator() -> list[Row]:
     field, symbolic, problem, options = _brusselator(500)
-    contenders = _ours(field, *problem, method="stiff", options=options)
-    return _race(
+    contenders = ours(field, *problem, method="stiff", options=options)
+    return race(
         "brusselator",
         contenders | {"CVODES adjoint": _cvodes(symbolic, *problem, True)},
         1e-4,
@@ -196,13 +119,11 @@ def kepler() -> list[Row]:
         return jnp.concatenate([y[2:], -mass * y[:2] / jnp.sum(y[:2] ** 2) ** 1.5])
 
     def by_diffrax(mass: jax.Array, tolerance: float) -> jax.Array:
-        return _diffrax(field, diffrax.Dopri8(), y0, ts, mass, rtol=tolerance, atol=tolerance)
+        return with_diffrax(field, diffrax.Dopri8(), y0, ts, mass, rtol=tolerance, atol=tolerance)
 
     y0, ts, mass = np.array([0.4, 0, 0, 2]), np.linspace(0, 60, 11), np.array(1.0)
-    contenders = _ours(field, y0, ts, mass, method="dop853")
-    return _race(
-        "kepler", contenders | {"diffrax Dopri8": _jitted(by_diffrax, mass)}, 1e-6, 2, 1e-13
-    )
+    contenders = ours(field, y0, ts, mass, method="dop853")
+    return race("kepler", contenders | {"diffrax Dopri8": jitted(by_diffrax, mass)}, 1e-6, 2, 1e-13)
 
 
 def cde(samples: int = 32, knots: int = 20, channels: int = 3, width: int = 16) -> list[Row]:
@@ -226,16 +147,16 @@ def cde(samples: int = 32, knots: int = 20, channels: int = 3, width: int = 16) 
     def by_diffrax(layers: Any, tolerance: float) -> jax.Array:
         def one(y0: jax.Array, own: Any) -> jax.Array:
             control = {"rtol": tolerance, "atol": tolerance, "jump_ts": own[0], "checkpoints": 64}
-            return _diffrax(field, diffrax.Tsit5(), y0, ts, (layers, own), **control)
+            return with_diffrax(field, diffrax.Tsit5(), y0, ts, (layers, own), **control)
 
         return jax.vmap(one)(y0, (times, paths))
 
     with jax.enable_x64(False):
         marked = {"batch": True, "args": lambda layers: (layers, solvers.PerSample((times, paths)))}
-        contenders = _ours(field, y0, ts, layers, **marked) | {
-            "diffrax Tsit5": _jitted(by_diffrax, layers)
+        contenders = ours(field, y0, ts, layers, **marked) | {
+            "diffrax Tsit5": jitted(by_diffrax, layers)
         }
-        return _race("cde", contenders, 1e-3, 2, 1e-6)
+        return race("cde", contenders, 1e-3, 2, 1e-6)
 
 
 def jumps() -> list[Row]:

@@ -43,6 +43,13 @@ def lotka_volterra(t, y, p):
     return jnp.stack([p[0] * y[0] - p[1] * y[0] * y[1], p[3] * y[0] * y[1] - p[2] * y[1]])
 
 
+def robertson_rates(stack: Callable, exp: Callable, y: Any, p: Any) -> Any:
+    """In the logarithms of the rates, with the second species scaled to a size near 1."""
+    k = exp(p)
+    slow, fast = k[0] * y[0] - k[2] * y[1] * y[2] / 1e4, k[1] * y[1] ** 2 / 1e8
+    return stack([-slow, 1e4 * (slow - fast), fast])
+
+
 def mlp(t, y, layers):
     for weights, bias in layers[:-1]:
         y = jnp.tanh(y @ weights + bias)

@@ -17,6 +17,8 @@ from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from ._backward.choice import with_backward_pass
+from ._compiled import obstacle_to_threads
+from ._lax.tuning import tuning
 from ._methods.diffrax import Diffrax
 from ._methods.explicit import Explicit, Polynomial
 from ._methods.rosenbrock import Rosenbrock
@@ -127,11 +129,19 @@ def _backward_tolerances(forward: Control, options: Options, flattening: Flatten
     return {"rtol": rtol, "atol": rtol / 10 if atol is None else jnp.asarray(atol, rtol.dtype)}
 
 
-def _anchors(options: Options, flattening: Flattening, samples: int | None) -> int:
-    if options.anchors is not None:
-        return _count("anchors", options.anchors, 0)
-    state_bytes = sum(flattening.sizes) * flattening.dtype.itemsize * (samples or 1)
-    return min(max(_ANCHOR_BYTES // (_STATES_PER_ANCHOR * state_bytes), 16), 256)
+def _with_anchors(problem: Problem, request: Request, flattening: Flattening) -> Problem:
+    state_bytes = sum(flattening.sizes) * flattening.dtype.itemsize * (request.samples or 1)
+    anchors = min(max(_ANCHOR_BYTES // (_STATES_PER_ANCHOR * state_bytes), 16), 256)
+    if request.options.anchors is not None:
+        anchors = _count("anchors", request.options.anchors, 0)
+    elif obstacle_to_threads(problem) is None:
+        # A thread reuses a long stretch of forward steps far more often than a short one.
+        most = tuning().threads_tape_bytes // (_STATES_PER_ANCHOR * state_bytes)
+        anchors = max(anchors, min(most, 128))
+    limit = known(request.max_steps)
+    replays = anchors > 0 and (limit is None or bool(limit > anchors))
+    settings = dataclasses.replace(problem.settings, anchors=anchors, replays=replays)
+    return dataclasses.replace(problem, settings=settings).taping_switches()
 
 
 def _backward_controls(options: Options) -> list[str]:
@@ -246,12 +256,9 @@ def build_problem(
     max_events = _count("max_events", options.max_events, 1)
     if all(event.update is None for event in events):
         max_events = min(len(events), 1)
-    anchors, limit = _anchors(options, flattening, samples), known(request.max_steps)
     settings = Settings(
         leaves=tuple((start, stop) for start, stop in flattening.bounds if stop > start),
         eps=flattening.eps,
-        anchors=anchors,
-        replays=anchors > 0 and (limit is None or bool(limit > anchors)),
         max_events=max_events,
         dense=_DENSE_STEPS if options.dense is True else _count("dense", options.dense, 0),
         seminorm=options.seminorm,
@@ -275,10 +282,12 @@ def build_problem(
     if not varying_axes(system) <= axes:
         axes |= varying_axes(system)
         system, _ = trace(axes)
-    problem = Problem(system, start, forward, backward, settings).taping_switches()
+    problem = _with_anchors(
+        Problem(system, start, forward, backward, settings), request, flattening
+    )
     if discrete and not (events or problem.switches.size or problem.switches.hidden):
         problem = dataclasses.replace(problem, backward=forward)
     reuses = not _backward_controls(options)
-    discrete |= options.fixed_step is not None and reuses and anchors > 0
+    discrete |= options.fixed_step is not None and reuses and options.anchors != 0
     problem = with_backward_pass(problem, discrete, reuses)
     return vary(problem, axes), flattening, observed or flattening

@@ -1,7 +1,7 @@
 """The form in which a pass is compiled: a kernel with a thread for each sample, one kernel of XLA's,
 or many."""
 
-import functools
+import operator
 import importlib
 from collections.abc import Callable
 
@@ -29,23 +29,29 @@ def _has_own_methods(problem: Problem) -> bool:
     return all(isinstance(x.method, Polynomial) for x in (problem.forward, problem.backward))
 
 
-def on_xla_alone(one_pass: Pass, problem: Problem, *args: PyTree) -> PyTree:
-    """`one_pass(problem, *args)`, as a single kernel if the problem is small."""
+def xla_form(problem: Problem) -> Callable[..., PyTree]:
+    """A function of `fn, *args` that calls one of its passes, as one kernel if it is small."""
     is_small = _largest_array(problem) <= tuning().one_kernel
-    if is_small and _has_own_methods(problem) and not (problem.settings.batch or problem.settings.dense):
-        return in_one_kernel(one_pass, problem, *args)
-    return one_pass(problem, *args)
+    if (
+        is_small
+        and _has_own_methods(problem)
+        and not (problem.settings.batch or problem.settings.dense)
+    ):
+        return in_one_kernel
+    return operator.call
 
 
-def compiled(name: str, one_pass: Pass, problem: Problem, *args: PyTree, summed: PyTree = False) -> PyTree:
+def compiled(
+    name: str, one_pass: Pass, problem: Problem, *args: PyTree, summed: PyTree = False
+) -> PyTree:
     """`one_pass(problem, *args)`, for one sample. `summed` is as for `in_thread`."""
-    job = Job(name, problem.settings.backend == "native", _trial)
-    if reason := _obstacle(problem, args):
-        return on_xla_alone(one_pass, problem, on_xla(job, reason, args[0]), *args[1:])
-    return in_thread(job, functools.partial(on_xla_alone, one_pass), problem, *args, summed=summed)
+    job = Job(name, problem.settings.backend == "native", _trial, xla_form(problem))
+    if reason := obstacle_to_threads(problem, args):
+        return job.alone(one_pass, problem, on_xla(job, reason, args[0]), *args[1:])
+    return in_thread(job, one_pass, problem, *args, summed=summed)
 
 
-def _obstacle(problem: Problem, args: PyTree) -> str | None:
+def obstacle_to_threads(problem: Problem, args: PyTree = None) -> str | None:
     if problem.settings.backend == "xla":
         return 'backend="xla" was asked for'
     if problem.settings.is_linear:

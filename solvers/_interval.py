@@ -23,7 +23,7 @@ from ._backward.costate_norm import UnitaryCostateNorm
 from ._backward.sources import Rebuilt
 from ._backward.state import AdjointProblem, Stretch, time_cotangent
 from ._backward.switching import Switched, field_gradients, step_back_across
-from ._compiled import on_xla_alone
+from ._compiled import xla_form
 from ._crossings.conditioning import Conditioning
 from ._flow.segment import Flow, as_called
 from ._lax.reductions import all_finite
@@ -73,7 +73,7 @@ class UnitaryFlow(Flow):
 def _unwind(
     problem: Problem, y: jax.Array, bar: jax.Array, ends: _Ends, *, wanted: Wanted
 ) -> PyTree:
-    return on_xla_alone(_solve_backward, problem, wanted.parameters.problem, y, bar, ends)
+    return xla_form(problem)(_solve_backward, problem, wanted.parameters.problem, y, bar, ends)
 
 
 @_unwind.def_jvp

@@ -7,6 +7,8 @@ compiles as users do, and CI runs the tests that are marked `optimised` in that 
 
 import gc
 import os
+import shutil
+import tempfile
 
 # Before NumPy loads. The workers keep every core busy, and BLAS's idle threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -39,6 +41,10 @@ def _uses_older_generator(config):
 
 
 def pytest_configure(config):
+    # Generated kernels stay out of the user's cache. The workers inherit this folder.
+    if not hasattr(config, "workerinput"):
+        os.environ["XDG_CACHE_HOME"] = folder = tempfile.mkdtemp(prefix="adjoint-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     if _uses_older_generator(config):
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"

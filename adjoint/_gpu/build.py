@@ -1,5 +1,6 @@
 """Compiles a kernel's sources into a shared library of FFI handlers, unless the cache has it."""
 
+import functools
 import importlib.metadata
 import os
 import platform
@@ -62,7 +63,11 @@ def _cxx(user: str) -> str:
 
 
 def find_host_compiler() -> Compiler:
-    program = _cxx("a generated kernel")
+    return _host_compiler(_cxx("a generated kernel"))
+
+
+@functools.cache
+def _host_compiler(program: str) -> Compiler:
     # Different machines may share one home folder.
     version = f"{run([program, '--version'])} {platform.machine()} {platform.libc_ver()}"
     return Compiler((program,), ("-fPIC", "-fvisibility=hidden"), version, "the CPU")

@@ -24,7 +24,11 @@ _MOST_WAIT_SECONDS = 900
 
 
 def cached(
-    name: str, key: object, task: str | None, make: Callable[[Path], object], load: Callable[[Path], _T]
+    name: str,
+    key: object,
+    task: str | None,
+    make: Callable[[Path], object],
+    load: Callable[[Path], _T],
 ) -> _T:
     """`load(file)`, where `make(file)` wrote the file in this process or an earlier one.
 

@@ -35,6 +35,8 @@ class Job(NamedTuple):
     """If so, it is an error not to get a kernel."""
     trial: Trial
     """Compares such kernels with XLA, before they are first used on a card."""
+    alone: Callable[..., PyTree]
+    """`alone(fn, *args)` is the form in which XLA runs a single sample."""
 
 
 class Path(NamedTuple):
@@ -79,9 +81,15 @@ class _Program:
             return jaxpr_as_fun(self.traced)(*operands)
 
     def kernel(self, mapped: Sequence[bool]) -> Kernel:
-        if sum(x.size for x, own in zip(self.traced.out_avals, self.summed, strict=True) if own) > _MOST_SUMMED:
+        if (
+            sum(x.size for x, own in zip(self.traced.out_avals, self.summed, strict=True) if own)
+            > _MOST_SUMMED
+        ):
             raise Untranslatable(f"would keep over {_MOST_SUMMED} shared numbers for each sample")
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in self.traced.in_avals]
+        types = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+            for x in self.traced.in_avals
+        ]
         try:
             # On a platform that JAX does not know, it calls no library.
             traced = jax.jit(self.__call__, keep_unused=True).trace(*types)
@@ -108,7 +116,7 @@ def in_thread(job: Job, fn: Callable[..., PyTree], *args: PyTree, summed: PyTree
     arrays, rest = eqx.partition(args, eqx.is_array)
     operands, structure = jax.tree.flatten(arrays)
     if any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in operands):
-        return fn(*on_xla(job, "it takes a typed random key", args))
+        return job.alone(fn, *on_xla(job, "it takes a typed random key", args))
 
     def flat(*operands: jax.Array) -> PyTree:
         return fn(*eqx.combine(structure.unflatten(operands), rest))
@@ -143,10 +151,14 @@ def _note(path: Path) -> None:
 
 
 def _by_xla(*operands: jax.Array, program: _Program, levels: Sequence[_Level]) -> list[jax.Array]:
+    if not levels:
+        return program.job.alone(program.__call__, *operands)
     fn: Callable[..., Any] = program
     for k, level in enumerate(levels):
         out_axes = [None if own and k == 0 else 0 for own in program.summed]
-        fn = jax.vmap(fn, tuple(0 if own else None for own in level.mapped), out_axes, axis_size=level.size)
+        fn = jax.vmap(
+            fn, tuple(0 if own else None for own in level.mapped), out_axes, axis_size=level.size
+        )
     return fn(*operands)
 
 
@@ -159,7 +171,11 @@ def _by_kernel(
         """An operand that any `vmap` maps leads with the axes of all."""
         kept = [a for a, level in enumerate(reversed(levels)) if level.mapped[k]]
         shape = *sizes, *x.shape[len(kept) :]
-        return jax.lax.broadcast_in_dim(x, shape, [*kept, *range(len(sizes), len(shape))]) if kept else x
+        return (
+            jax.lax.broadcast_in_dim(x, shape, [*kept, *range(len(sizes), len(shape))])
+            if kept
+            else x
+        )
 
     *results, _ = call(*(spread(*pair) for pair in enumerate(operands)))
     pairs = zip(results, program.summed, strict=True)
@@ -185,15 +201,13 @@ def _launch(platform: str, program: _Program, levels: Sequence[_Level]) -> tuple
     return functools.partial(call, **{name: np.int64(x) for name, x in given.items()}), detail
 
 
-def _obstacle(platform: str | None, context: Any, samples: int, insisted: bool) -> str | None:
+def _obstacle(platform: str | None, context: Any, samples: int) -> str | None:
     if context.lowering_parameters.for_export:
         return "an exported program may run on another machine"
     if platform is None or not samples:
         return "kernels are generated only for samples on a CPU or an NVIDIA GPU"
     if getattr(context.axis_context, "num_devices", None) != 1:
         return "the program runs on several devices"
-    if platform == "cpu" and samples < 2 and not insisted:
-        return "XLA is quick on a single sample on a CPU"
     return None
 
 
@@ -207,7 +221,7 @@ def _lower(
     job, samples = program.job, math.prod(level.size for level in levels)
     rule, path = functools.partial(_by_xla, program=program, levels=levels), None
     with jax.enable_x64(program.x64), jax.numpy_dtype_promotion("standard"):
-        if (reason := _obstacle(platform, context.module_context, samples, job.insisted)) is None:
+        if (reason := _obstacle(platform, context.module_context, samples)) is None:
             try:
                 call, detail = _launch(str(platform), program, levels)
                 rule = functools.partial(_by_kernel, program=program, levels=levels, call=call)
@@ -216,7 +230,7 @@ def _lower(
                 reason = f"it {error}"
             except (Unavailable, BuildError, OSError) as error:
                 reason = str(error)
-                if not job.insisted and _is_here(platform):
+                if not job.insisted and levels and _is_here(platform):
                     _warn_once(reason)
         _note(path or _xla_path(job, str(reason)))
         return mlir.lower_fun(rule, multiple_results=True)(context, *operands)
@@ -231,7 +245,9 @@ def _is_here(platform: str | None) -> bool:
 
 @functools.cache
 def _warn_once(reason: str) -> None:
-    warnings.warn(f"Small solves will run on XLA, which is slower, since {reason}.", stacklevel=2)
+    warnings.warn(
+        f"Batches of small systems will run on XLA, which is slower, since {reason}.", stacklevel=2
+    )
 
 
 def _result_types(*_: object, program: _Program, levels: Sequence[_Level]) -> PyTree:
@@ -246,8 +262,12 @@ def _batch(
     axis: Any, operands: Sequence[jax.Array], axes: PyTree, *, program: _Program, levels: tuple
 ) -> PyTree:
     if all(own is None for own in axes):
-        return _in_thread_p.bind(*operands, program=program, levels=levels), [None] * len(program.summed)
-    operands = [x if own is None else jnp.moveaxis(x, own, 0) for x, own in zip(operands, axes, strict=True)]
+        return _in_thread_p.bind(*operands, program=program, levels=levels), [None] * len(
+            program.summed
+        )
+    operands = [
+        x if own is None else jnp.moveaxis(x, own, 0) for x, own in zip(operands, axes, strict=True)
+    ]
     out_axes = [None if own and not levels else 0 for own in program.summed]
     levels = *levels, _Level(axis.size, tuple(own is not None for own in axes))
     if axis.spmd_name or axis.explicit_mesh_axis:

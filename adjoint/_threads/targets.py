@@ -40,7 +40,9 @@ class Target(Protocol):
 
 @functools.cache
 def launcher() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(built_library("launcher", _FOLDER / "src", find_host_compiler(), True)))
+    library = ctypes.CDLL(
+        str(built_library("launcher", _FOLDER / "src", find_host_compiler(), True))
+    )
     library.adjoint_register.argtypes = ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p
     return library
 
@@ -67,7 +69,11 @@ class Host:
 
     def load(self, kernel: Kernel) -> int:
         compiler = find_host_compiler()
-        effort = "-O0" if jax.config.read("jax_disable_most_optimizations") else os.environ.get("EFF", "-O1")
+        effort = (
+            "-O0"
+            if jax.config.read("jax_disable_most_optimizations")
+            else os.environ.get("EFF", "-O1")
+        )
         flags = *compiler.flags, *effort.split(), "-std=c++17", "-shared", "-w", "-fno-math-errno"
         key = kernel.source, flags, compiler.version
 
@@ -125,7 +131,9 @@ class Cuda:
             raise Unavailable(f"the kernel {verdict}")
 
     def _verdict_apart(self, trial: Trial) -> Verdict | str:
-        files = [x for name in ("_threads", "_translate") for x in (_FOLDER.parent / name).rglob("*")]
+        files = [
+            x for name in ("_threads", "_translate") for x in (_FOLDER.parent / name).rglob("*")
+        ]
         sources = sorted(x for x in files if x.suffix in (".py", ".h", ".cc"))
         key = digest(b"".join(map(Path.read_bytes, sources))), nvrtc.version()
         launcher()

@@ -48,7 +48,9 @@ def _reduce(writer: Writer, node: Node, *inputs: Array) -> list[Array]:
 
     def step(totals: list[Scalar], i: Place, inner: Place) -> list[Scalar]:
         place = _merged(len(shape), axes, inner, i)
-        return writer.call(node.blocks[0], [*totals, *(writer.at(x, place) for x in inputs[:count])])
+        return writer.call(
+            node.blocks[0], [*totals, *(writer.at(x, place) for x in inputs[:count])]
+        )
 
     starts = [writer.at(x) for x in inputs[count:]]
     return writer.folded(node.outputs, starts, [shape[a] for a in axes], step)
@@ -182,11 +184,15 @@ def _cholesky(writer: Writer, node: Node, a: Array) -> Array:
                 for k in range(column):
                     x = do("subtract", x, do("multiply", found[row, k], found[column, k]))
                 is_pivot = row == column
-                found[row, column] = do("sqrt", x) if is_pivot else do("divide", x, found[column, column])
+                found[row, column] = (
+                    do("sqrt", x) if is_pivot else do("divide", x, found[column, column])
+                )
         # Any pivot that fails spoils the last.
         holds = scalars.compare(writer.code, "GT", found[size - 1, size - 1], zero)
         for place in np.ndindex(size, size):
-            writer.put(result, [*i, *place[::way]], do("select", holds, found.get(place, zero), nan))
+            writer.put(
+                result, [*i, *place[::way]], do("select", holds, found.get(place, zero), nan)
+            )
 
     if size:
         writer.each(a.shape[:-2], factor, rolled=result.buffer is not None)

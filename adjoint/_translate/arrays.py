@@ -149,7 +149,9 @@ class Arrays:
 
     def copy(self, source: Array, target: Array) -> Array:
         flat, out = (x.reshaped((source.size,)) for x in (source, target))
-        is_listed = target.buffer is None or (source.entries is not None and len(source.entries) > 1)
+        is_listed = target.buffer is None or (
+            source.entries is not None and len(source.entries) > 1
+        )
         rolled = not is_listed and source.size > 8
         self.each(flat.shape, lambda place: self.put(out, place, self.at(flat, place)), rolled)
         return target

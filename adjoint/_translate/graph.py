@@ -68,8 +68,6 @@ def dense_array(attribute: ir.Attribute, dtype: np.dtype) -> np.ndarray:
     """The entries of a constant, flattened. There is only one if they are all alike."""
     if not isinstance(attribute, ir.DenseElementsAttr):
         raise Untranslatable("has a constant that is stored apart from it")
-    if dtype.kind == "c":
-        return _complex_entries(str(attribute), dtype)
     if not len(attribute):
         return np.zeros(1, dtype)
     if dtype.kind == "b":
@@ -79,9 +77,12 @@ def dense_array(attribute: ir.Attribute, dtype: np.dtype) -> np.ndarray:
     return entries.flat[:1] if attribute.is_splat else entries.ravel()
 
 
-def _complex_entries(printed: str, dtype: np.dtype) -> np.ndarray:
-    """MLIR's bindings give these only as text, which is in hexadecimal where digits would round."""
-    text, real = printed[len("dense<") : printed.rindex("> :")], np.finfo(dtype).dtype
+def _entries_of(constant: ir.Operation, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind != "c":
+        return dense_array(constant.attributes["value"], dtype)
+    # MLIR's bindings give these only as text, which is in hexadecimal where digits would round.
+    printed, real = constant.get_asm(use_local_scope=True), np.finfo(dtype).dtype
+    text = printed.partition("dense<")[2].partition(">")[0]
     if text.startswith('"'):
         return np.frombuffer(bytes.fromhex(text.strip('"')[2:]), dtype)
     words = text.translate(str.maketrans("[](),", 5 * " ")).split() or ["0", "0"]
@@ -157,7 +158,11 @@ class _Reader:
             self.open[self._depth_for(inputs[:1])].nodes.append(Node("spill", {}, inputs[:1], []))
         blocks = [self._block(region.blocks[0], {}, known) for region in op.regions]
         depth = len(self.open) - 1 if blocks else self._depth_for(inputs)
-        node = Node(name, op.attributes, inputs, [self._value(x, depth) for x in op.results], blocks)
+        node = Node(
+            name, op.attributes, inputs, [self._value(x, depth) for x in op.results], blocks
+        )
+        if name == "constant":
+            node.attributes = {"value": _entries_of(op, node.outputs[0].dtype)}
         self.open[depth].nodes.append(node)
         _note_facts(node)
         return node.outputs
@@ -205,4 +210,4 @@ def _note_facts(node: Node) -> None:
     elif node.name == "broadcast_in_dim":
         node.outputs[0].is_true = node.inputs[0].is_true
     elif node.name == "constant" and (output := node.outputs[0]).dtype == bool:
-        output.is_true = bool(dense_array(node.attributes["value"], output.dtype).all())
+        output.is_true = bool(node.attributes["value"].all())

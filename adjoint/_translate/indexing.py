@@ -7,14 +7,14 @@ from jax.extend.mlir.dialects import stablehlo
 from . import scalars
 from .arrays import Array, Place
 from .code import INDEX, Index, Scalar, as_scalar, constant
-from .graph import Node, dense_array
+from .graph import Node
 from .writer import Writer, rule
 
 
 @rule
 def _constant(writer: Writer, node: Node) -> Array:
     (like,) = node.outputs
-    entries = [constant(x, like.dtype) for x in dense_array(node.attributes["value"], like.dtype)]
+    entries = [constant(x, like.dtype) for x in node.attributes["value"]]
     return Array(like.shape, like.dtype, entries)
 
 
@@ -125,7 +125,9 @@ def _dynamic_slice(writer: Writer, node: Node, x: Array, *starts: Array) -> Arra
 
 
 @rule
-def _dynamic_update_slice(writer: Writer, node: Node, x: Array, part: Array, *starts: Array) -> Array:
+def _dynamic_update_slice(
+    writer: Writer, node: Node, x: Array, part: Array, *starts: Array
+) -> Array:
     corner = _corner(writer, x, part.shape, starts)
     whole = writer.writable(node, node.inputs[0], any(isinstance(a, Scalar) for a in corner))
     _paste(writer, whole, corner, part)

@@ -33,7 +33,9 @@ class Writer(Arrays):
         for node in block.nodes:
             if node.name not in RULES and node.name not in scalars.NAMES:
                 raise Untranslatable(f"has the operation {node.name}")
-            found = RULES.get(node.name, _elementwise)(self, node, *map(self.__getitem__, node.inputs))
+            found = RULES.get(node.name, _elementwise)(
+                self, node, *map(self.__getitem__, node.inputs)
+            )
             outputs = [found] if isinstance(found, Array) else found
             freed = {self._known[x].buffer for x in node.frees if x not in node.outputs}
             self._known.update(zip(node.outputs, outputs, strict=True))

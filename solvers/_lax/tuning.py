@@ -20,6 +20,8 @@ class Tuning(NamedTuple):
     """A pass whose arrays are no larger is compiled as one kernel."""
     thread: int = 32
     """A sample whose arrays are no larger gets a thread of its own."""
+    threads_tape_bytes: int = 2**28
+    """What the tapes of a batch of such samples may take by default."""
     largest_reduction: int = 2048
     """XLA hands larger ones to a library, which it cannot call from such a kernel."""
     own_lu: int = 16
@@ -34,7 +36,7 @@ class Tuning(NamedTuple):
     """With more, the parameters of the update are pulled back for all the jumps at once."""
 
 
-CPU, GPU = Tuning(), Tuning(fused_stages=float("inf"), unrolled_stage=300)
+CPU, GPU = Tuning(), Tuning(fused_stages=float("inf"), unrolled_stage=300, threads_tape_bytes=2**31)
 
 
 def tuning() -> Tuning:

@@ -77,9 +77,6 @@ class Settings:
 
     leaves: Leaves
     eps: float
-    anchors: int
-    replays: bool
-    """Whether the solve may take more steps than the tape holds."""
     max_events: int
     dense: int
     seminorm: bool
@@ -87,6 +84,9 @@ class Settings:
     samples: int | None
     throw: bool
     jax: JaxSettings
+    anchors: int = 0
+    replays: bool = False
+    """Whether the solve may take more steps than the tape holds."""
     progress: bool = False
     backend: str = "auto"
     backward_pass: Any = None
