@@ -24,8 +24,6 @@ from .._trees import PyTree
 from .targets import TARGETS, Unavailable, handler_for
 
 _MOST_WORKSPACE_BYTES, _MOST_BYTES_IN_ALL = 1 << 20, 1 << 30
-_MOST_LINES = 20_000
-"""Compiling more would take longer than XLA does."""
 _MOST_SUMMED = 4096
 
 
@@ -97,8 +95,6 @@ class _Program:
         except (NotImplementedError, ValueError) as error:
             raise Untranslatable(f"needs a library or the host ({error})") from None
         kernel = translate(module, mapped)
-        if kernel.lines > _MOST_LINES:
-            raise Untranslatable(f"is too long: {kernel.lines} lines, of at most {_MOST_LINES}")
         if kernel.workspace_bytes > _MOST_WORKSPACE_BYTES:
             raise Untranslatable(
                 f"needs {kernel.workspace_bytes} bytes for each thread, of at most "

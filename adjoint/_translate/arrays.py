@@ -11,9 +11,6 @@ import numpy as np
 from .code import Code, Index, Scalar, c_type, constant
 from .graph import Value
 
-SMALL = 64
-"""The most entries of an array that is kept as scalars."""
-_MOST_WRITTEN_OUT = 512
 _LARGEST_ON_STACK, _STACK_BYTES = 1024, 4096
 
 Place = Sequence[Index]
@@ -36,13 +33,31 @@ class Array:
     entries: list[Scalar] | None = None
     """In row-major order. If they are all alike, there may be only one."""
     buffer: Buffer | None = None
+    formula: Callable[[Place], Scalar] | None = None
+    """For an array that is not stored."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Array":
-        return self if shape == self.shape else Array(shape, self.dtype, self.entries, self.buffer)
+        if shape == self.shape:
+            return self
+        other, formula = Array(shape, self.dtype, self.entries, self.buffer), self.formula
+        if formula is not None:
+            other.formula = lambda place: formula(self._place_of(other, place))
+        return other
+
+    def _place_of(self, other: "Array", place: Place) -> Place:
+        """Of an entry of this array in another shape."""
+        if [n for n in self.shape if n != 1] == [n for n in other.shape if n != 1]:
+            indices = (i for i, n in zip(place, other.shape, strict=True) if n != 1)
+            return [0 if n == 1 else next(indices) for n in self.shape]
+        rest, found = other.offset(place), []
+        for length in reversed(self.shape):
+            rest, index = divmod(rest, length)
+            found.append(index)
+        return found[::-1]
 
     def offset(self, place: Place) -> Index:
         offset: Index = 0
@@ -52,8 +67,11 @@ class Array:
 
 
 class Arrays:
-    def __init__(self, code: Code) -> None:
-        self.code = code
+    def __init__(self, small: int) -> None:
+        self.code, self.small = Code(), small
+        """An array of up to `small` entries is kept as scalars."""
+        self.may_fuse = False
+        """Whether the next array that is `made` can be a formula."""
         self.buffers: list[Buffer] = []
         self.busy: set[Buffer] = set()
         self.loops = 0
@@ -62,6 +80,8 @@ class Arrays:
         """The most entries that one operation goes over within any."""
 
     def at(self, array: Array, place: Place = ()) -> Scalar:
+        if array.formula is not None:
+            return array.formula(place)
         offset, entries = array.offset(place), array.entries
         if entries is None:
             assert array.buffer is not None
@@ -81,7 +101,7 @@ class Arrays:
             array.entries[offset] = x
 
     def blank(self, like: Value | Array, in_memory: bool = False) -> Array:
-        if like.size <= SMALL and not in_memory:
+        if like.size <= self.small and not in_memory:
             return Array(like.shape, like.dtype, [constant(0, like.dtype)] * max(like.size, 1))
         free = (x for x in self.buffers if x not in self.busy)
         found = next((x for x in free if x.size == like.size and x.dtype == like.dtype), None)
@@ -97,7 +117,7 @@ class Arrays:
         size = math.prod(shape)
         if self.loops:
             self.longest_in_loop = max(self.longest_in_loop, size)
-        if size <= (1 if rolled else SMALL):
+        if size <= (1 if rolled else self.small):
             for place in itertools.product(*map(range, shape)):
                 visit(place)
             return
@@ -114,6 +134,8 @@ class Arrays:
         nest([])
 
     def made(self, like: Value | Array, entry: Callable[[Place], Scalar]) -> Array:
+        if self.may_fuse and like.size > self.small:
+            return Array(like.shape, like.dtype, formula=entry)
         array = self.blank(like)
         self.each(like.shape, lambda place: self.put(array, place, entry(place)))
         return array
@@ -127,7 +149,7 @@ class Arrays:
     ) -> list[Array]:
         """Arrays whose entries are each `step(totals, place, inner)`, repeated over `shape`."""
         work = math.prod(shape)
-        rolled = work > SMALL or work * likes[0].size > _MOST_WRITTEN_OUT
+        rolled = work > self.small or work * likes[0].size > 8 * self.small
         arrays = [self.blank(like, rolled and like.size > 1) for like in likes]
 
         def entry(place: Place) -> None:

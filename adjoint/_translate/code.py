@@ -44,7 +44,10 @@ class Scalar:
         return self._with("({1} - {0})", other)
 
     def __mul__(self, other: int) -> "Scalar":
-        return self if other == 1 else self._with("{} * {}", other)
+        return self if other == 1 else self._with("({} * {})", other)
+
+    def __divmod__(self, other: int) -> "tuple[Scalar, Scalar]":
+        return self._with("({} / {})", other), self._with("({} % {})", other)
 
 
 Index = int | Scalar
@@ -88,14 +91,19 @@ class _Line(NamedTuple):
 class Code:
     def __init__(self) -> None:
         self.lines: list[_Line] = []
+        self.length = 0
+        """In real operations, used or not."""
         self._scopes: list[dict[str, Scalar]] = [{}]
         self._numbers = itertools.count()
+        self._epoch = 0
+        """Memory does not change within one."""
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
 
     def line(self, form: str, *parts: object, defines: str | None = None) -> None:
         self.lines.append(_Line(form.format(*parts), defines, names_in(parts)))
+        self._epoch += 1
 
     def let(self, dtype: np.dtype, form: str, *parts: object, pure: bool = True) -> Scalar:
         """An expression is not `pure` if it reads memory that is written to."""
@@ -109,12 +117,13 @@ class Code:
     def _defined(
         self, form: str, dtype: np.dtype, text: str, parts: Iterable[object], pure: bool
     ) -> Scalar:
-        key = dtype.char + text
-        for scope in self._scopes if pure else ():
+        key = dtype.char + text if pure else f"{self._epoch} {text}"
+        for scope in self._scopes:
             if key in scope:
                 return scope[key]
         name = self.name("s")
         self.lines.append(_Line(form.format(c_type(dtype), name, text), name, names_in(parts)))
+        self.length += 4 if dtype.kind == "c" else 1
         self._scopes[-1][key] = found = Scalar(name, dtype, (name,))
         return found
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from .arrays import SMALL, Array, Buffer
+from .arrays import Array, Buffer
 from .code import Scalar
 from .graph import Block, Node, Value
 from .writer import Writer, rule
 
-_MOST_UNROLLED = 3000
-"""A counted loop is written out if it has no more scalar operations than this in all. The indices
+_MOST_UNROLLED = 48
+"""A counted loop is written out if it has no more work in all than so many small arrays. The indices
 that it computes are then constants, so the arrays that it writes can be in registers."""
 _MOVING = "broadcast_in_dim", "concatenate", "constant", "dynamic_update_slice", "pad", "slice"
 
 
-def _in_memory(value: Value) -> bool:
-    return value.size > SMALL or value.is_updated
+def _in_memory(writer: Writer, value: Value) -> bool:
+    return value.size > writer.small or value.is_updated
 
 
 def _variables(writer: Writer, like: Value, start: Array | None = None) -> Array:
@@ -49,7 +49,7 @@ def _case(writer: Writer, node: Node, index: Array) -> list[Array]:
     branches = dict(enumerate(node.blocks))
     if which.value is not None:
         branches = {last: node.blocks[int(which.value) if 0 <= which.value < last else last]}
-    targets = [None if _in_memory(x) else _variables(writer, x) for x in node.outputs]
+    targets = [None if _in_memory(writer, x) else _variables(writer, x) for x in node.outputs]
     for k, branch in branches.items():
         header = "else " * (k > 0 and len(branches) > 1) + "if ({} == {})" * (k < last)
         with writer.code.scope(header, *[which, k] * (k < last)):
@@ -74,7 +74,7 @@ def _while(writer: Writer, node: Node, *starts: Array) -> list[Array]:
         if goes_on.value is not None:
             return carried
     for k, (value, output) in enumerate(zip(node.inputs, node.outputs, strict=True)):
-        if not _in_memory(output):
+        if not _in_memory(writer, output):
             carried[k] = _variables(writer, output, carried[k])
         elif carried[k] is starts[k]:
             carried[k] = writer.writable(node, value, in_memory=True)
@@ -96,19 +96,19 @@ def _is_worth_unrolling(writer: Writer, node: Node) -> bool:
     test, body = node.blocks
     if len(test.nodes) != 1 or test.nodes[0].name != "compare":
         return False
-    if any(not 0 < x.size <= SMALL for x in node.inputs):
+    if any(not 0 < x.size <= writer.small for x in node.inputs):
         return False
     outer = dict(zip(test.arguments, node.inputs, strict=True))
     ends = [writer.at(writer[outer.get(x.root, x)].reshaped(())) for x in test.nodes[0].inputs]
     if any(x.value is None or x.dtype.kind != "i" for x in ends):
         return False
     rounds = abs(int(ends[0].value) - int(ends[1].value))
-    return rounds <= 16 and rounds * _work(body) <= _MOST_UNROLLED
+    return rounds <= 16 and rounds * _work(body) <= _MOST_UNROLLED * writer.small
 
 
 def _work(block: Block) -> int:
     return sum(
-        4 * sum(map(_work, node.blocks)) + sum(min(x.size, SMALL) for x in node.outputs)
+        4 * sum(map(_work, node.blocks)) + sum(min(x.size, 64) for x in node.outputs)
         for node in block.nodes
         if node.name not in _MOVING
     )

@@ -56,7 +56,9 @@ class Node:
     outputs: list[Value]
     blocks: list[Block] = dataclasses.field(default_factory=list)
     captured: set[Value] = dataclasses.field(default_factory=set)
-    """The roots that its blocks read from outside."""
+    """The roots that it reads besides its inputs: through its blocks, or through a fused input."""
+    is_fused: bool = False
+    """Whether its entries can wait to be computed where they are read."""
     frees: set[Value] = dataclasses.field(default_factory=set)
     """The roots that no later node reads."""
 

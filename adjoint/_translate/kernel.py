@@ -1,5 +1,6 @@
 """The source of a whole kernel, around that of one sample."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,14 @@ from jax.extend.mlir import ir
 from . import arithmetic, control, indexing  # noqa: F401  (they register their rules)
 from .arrays import Array, Buffer
 from .code import c_type
-from .graph import Untranslatable, read_module
+from .graph import Block, Untranslatable, read_module
 from .lifetimes import find_lifetimes
-from .writer import Writer
+from .writer import TooLong, Writer
 
 _FOLDER = Path(__file__).parent
+_STYLES = (64, 7000), (8, 16000)
+"""The largest array that is kept as scalars, and the most operations. Scalars run fastest, but the
+time to compile them grows faster than their number, so a longer program gets more loops."""
 _MOST_BUFFERS = 500
 """A CUDA kernel's arguments must fit in 4 KiB."""
 
@@ -32,8 +36,14 @@ class Kernel(NamedTuple):
 def translate(module: ir.Module, mapped: Sequence[bool]) -> Kernel:
     """The module, which this changes, is for one sample. The kernel's results lead with an axis of
     samples, and so do the operands that are `mapped`. Raises `Untranslatable`."""
-    main, writer = read_module(module), Writer()
-    find_lifetimes(main)
+    find_lifetimes(main := read_module(module))
+    for small, longest in _STYLES[:-1]:
+        with contextlib.suppress(TooLong):
+            return _write(main, Writer(small, longest), mapped)
+    return _write(main, Writer(*_STYLES[-1]), mapped)
+
+
+def _write(main: Block, writer: Writer, mapped: Sequence[bool]) -> Kernel:
     values, count = [*main.arguments, *main.results], len(main.arguments)
     if len(values) >= _MOST_BUFFERS:
         raise Untranslatable(f"has {len(values)} arrays as operands and results")

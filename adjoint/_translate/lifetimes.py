@@ -1,11 +1,19 @@
-"""Finds the last reader of each array, which may write over it."""
+"""Finds which arrays need memory, and the last reader of each, which may write over it."""
 
-from .graph import Block, Value
+import collections
+
+from . import scalars
+from .graph import Block, Node, Value
+
+_VIEWS = {"broadcast_in_dim", "reverse", "slice", "transpose"}
+_ENTRYWISE = {*scalars.NAMES, "compare"}
+_READ_ONCE = {*_ENTRYWISE, "concatenate", "pad", "reduce", "reverse", "slice", "transpose"}
 
 
 def find_lifetimes(main: Block) -> None:
     """Also drops the nodes whose results nothing reads."""
     _prune(main)
+    _fuse(main)
     _mark(main, set())
 
 
@@ -24,6 +32,34 @@ def _prune(block: Block) -> set[Value]:
             kept.append(node)
     block.nodes = kept[::-1]
     return needed.difference(block.arguments)
+
+
+def _fuse(block: Block) -> None:
+    """An array need not be stored if that would save no arithmetic."""
+    readers = collections.defaultdict[Value, list[str]](list)
+    for x in _roots(block.results):
+        readers[x].append("result")
+    for node in block.nodes:
+        for x in _roots(node.inputs) | node.captured:
+            readers[x].append("block" if x in node.captured else node.name)
+    fused: dict[Value, Node] = {}
+    costly: set[Value] = set()
+    for node in block.nodes:
+        for inner in node.blocks:
+            _fuse(inner)
+        for source in (fused[x] for x in _roots(node.inputs) if x in fused):
+            node.captured |= source.captured | _roots(source.inputs)
+        if node.name not in _VIEWS and node.name not in _ENTRYWISE:
+            continue
+        (output,), is_view = node.outputs, node.name in _VIEWS
+        names = set(readers[output])
+        if is_view and costly.isdisjoint(_roots(node.inputs)):
+            node.is_fused = names <= {*_READ_ONCE, "broadcast_in_dim", "dot_general"}
+        else:
+            node.is_fused = names <= _READ_ONCE and (len(readers[output]) == 1 or names == {"slice"})
+            costly.update([output] * node.is_fused)
+        if node.is_fused:
+            fused[output] = node
 
 
 def _mark(block: Block, given: set[Value]) -> None:

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from . import scalars
-from .arrays import Array, Arrays, Place
-from .code import Code, Scalar
+from .arrays import Array, Arrays
+from .code import Scalar
 from .graph import Block, Node, Untranslatable, Value
 
 Rule = Callable[..., Array | Sequence[Array]]
 """`(writer, node, *inputs) -> outputs`."""
 RULES: dict[str, Rule] = {}
 
-_MOST_LINES = 100_000
+
+class TooLong(Untranslatable):
+    pass
 
 
 def rule(fn: Rule) -> Rule:
@@ -21,8 +23,9 @@ def rule(fn: Rule) -> Rule:
 
 
 class Writer(Arrays):
-    def __init__(self) -> None:
-        super().__init__(Code())
+    def __init__(self, small: int, longest: int) -> None:
+        super().__init__(small)
+        self._longest = longest
         self._known: dict[Value, Array] = {}
 
     def __getitem__(self, value: Value) -> Array:
@@ -33,6 +36,7 @@ class Writer(Arrays):
         for node in block.nodes:
             if node.name not in RULES and node.name not in scalars.NAMES:
                 raise Untranslatable(f"has the operation {node.name}")
+            self.may_fuse = node.is_fused
             found = RULES.get(node.name, _elementwise)(
                 self, node, *map(self.__getitem__, node.inputs)
             )
@@ -42,8 +46,8 @@ class Writer(Arrays):
             self.busy -= freed | {x.buffer for x in outputs}
             pairs = zip(node.outputs, outputs, strict=True)
             self.busy |= {x.buffer for value, x in pairs if x.buffer and value not in node.frees}
-        if len(self.code.lines) > _MOST_LINES:
-            raise Untranslatable("is too long for one kernel")
+            if self.code.length > self._longest:
+                raise TooLong(f"is too long to compile quickly: over {self._longest} operations")
         return [self[x] for x in block.results]
 
     def call(self, block: Block, arguments: Sequence[Scalar]) -> list[Scalar]:
@@ -72,9 +76,4 @@ def entrywise(
     """An input may be a scalar."""
     if all(x.entries is not None and len(x.entries) == 1 for x in inputs):
         return Array(like.shape, like.dtype, [fn(*(x.entries[0] for x in inputs if x.entries))])
-    flat = [x.reshaped((x.size,)) for x in inputs]
-
-    def entry(place: Place) -> Scalar:
-        return fn(*(writer.at(x, place if x.size == like.size else [0]) for x in flat))
-
-    return writer.made(Array((like.size,), like.dtype), entry).reshaped(like.shape)
+    return writer.made(like, lambda i: fn(*(writer.at(x, i if x.shape else ()) for x in inputs)))
