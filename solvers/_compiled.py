@@ -1,8 +1,7 @@
-"""The form in which a pass is compiled: a kernel with a thread for each sample, one kernel of XLA's,
-or many."""
+"""How a pass is compiled: as a kernel with a thread for each sample, or by XLA."""
 
-import operator
 import importlib
+import operator
 from collections.abc import Callable
 
 import jax

@@ -56,7 +56,9 @@ def _fuse(block: Block) -> None:
         if is_view and costly.isdisjoint(_roots(node.inputs)):
             node.is_fused = names <= {*_READ_ONCE, "broadcast_in_dim", "dot_general"}
         else:
-            node.is_fused = names <= _READ_ONCE and (len(readers[output]) == 1 or names == {"slice"})
+            node.is_fused = names <= _READ_ONCE and (
+                len(readers[output]) == 1 or names == {"slice"}
+            )
             costly.update([output] * node.is_fused)
         if node.is_fused:
             fused[output] = node

@@ -62,7 +62,7 @@ def _can_reuse_steps(problem: Problem) -> bool:
         # Two estimates combine in a way that is not linear.
         isinstance(method, Explicit)
         and len(method.tableau.estimates) == 1
-        and field.is_smooth
+        and field.structure.nonlinearities is not None
         # A stage's cotangent is scaled by the step, and with its error would underflow unseen.
         and not field.uses_float16
         and (jax.default_backend() == "cpu" or problem.start.ts.shape[-1] >= _MANY_SAVES)

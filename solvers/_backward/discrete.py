@@ -19,7 +19,6 @@ from .._lax.pullback import Apply, accumulate, pull_if
 from .._methods.explicit import Explicit, fraction, row
 from .._methods.stepping import Point
 from .._problem.clock import Window
-from .._problem.norm import SMALL_LEAF
 from .state import (
     AdjointState,
     Stretch,
@@ -77,7 +76,9 @@ class Discrete(Stepper):
         trained = eqx.filter(self.field, adjoint.trained.field)
         self.is_own = eqx.filter(adjoint.own.field, adjoint.trained.field)
         # Apart, since one half is each sample's and the other their total.
-        self.packings = [Packing(half, SMALL_LEAF) for half in eqx.partition(trained, self.is_own)]
+        self.packings = [
+            Packing(half, adjoint.small_leaf) for half in eqx.partition(trained, self.is_own)
+        ]
         self.method = adjoint.problem.forward.method
 
     def evaluations(self, state: AdjointState) -> jax.Array:

@@ -106,7 +106,7 @@ class Quadrature:
             )
         witness = None if self.direction is None else adjoint.ys[0]
         parts = eqx.filter(self.field, self.own), witness, adjoint.offsets
-        self.packing = Packing(parts, SMALL_LEAF)
+        self.packing = Packing(parts, adjoint.small_leaf)
         packed = self.packing.join((parts[0], *jax.tree.map(jnp.zeros_like, parts[1:])))
         one = jnp.ones_like(adjoint.unit)
         pairs = zip(self.packing.groups, packed, strict=True)

@@ -1,4 +1,4 @@
-"""The default gradient of a smooth field: the discrete adjoint, for as long as it proves accurate.
+"""The default gradient of a continuous field: the discrete adjoint, while it proves accurate.
 
 A second cotangent goes back through the same stages. Each step seeds it with the derivative of
 the method's own error estimate, so it gathers the costate's error as that grows or fades, and
@@ -20,7 +20,6 @@ from adjoint._tracing.loops import batched_together, loop, select
 from adjoint._trees import PyTree, add_cotangents
 
 from .._forward.tape import Step
-from .._lax.pullback import greatest_of_samples
 from .._lax.reductions import greatest, largest, total
 from .._methods.stepping import Point
 from .._problem.norm import SMALL_LEAF, magnitude, scaled
@@ -41,6 +40,9 @@ _UNRESOLVED = 2e-3
 """Steps far too long give a relative estimate near 0.1 at any tolerance, or less by luck. So the
 estimate must also be below this, times the number of steps that would all need that luck."""
 
+_KINKED = 12
+"""Across a kink, the estimate is typically this many times too small."""
+
 _DIP = 4
 """An entry of the costate may be passing through zero, and counts as up to this much larger."""
 
@@ -56,6 +58,8 @@ class _Estimate(NamedTuple):
     """The costate's relative error, summed over the stretches that are done."""
     steady: jax.Array
     """How many steps were about as long as the next. Those of a state at rest are not."""
+    has_long_step: jax.Array
+    """Whether the costate changed by more than itself in a step. If not, no estimate was luck."""
     discarded: jax.Array
     """The steps of the stretch that was refused, if one was."""
 
@@ -97,7 +101,7 @@ class StepReuse(Stepper):
     def first_sums(self, point: Point, costate: jax.Array) -> _Sums:
         zeros, none = self.discrete.first_sums(point, costate), jnp.int32(0)
         sizes = self._sizes(zeros)
-        estimate = _Estimate(sizes, sizes, jnp.zeros_like(self.rtol), none, none)
+        estimate = _Estimate(sizes, sizes, jnp.zeros_like(self.rtol), none, jnp.bool_(False), none)
         return _Sums(self.continuous.first_sums(point, costate), zeros, estimate)
 
     def gradients(self, sums: _Sums) -> tuple[PyTree, PyTree]:
@@ -110,32 +114,34 @@ class StepReuse(Stepper):
         return self.continuous.evaluations(state) + discarded
 
     def step_back(self, state: AdjointState, stretch: Stretch) -> AdjointState:
+        (own, discrete, estimate), zeros = state.sums, jnp.zeros_like(state.costate)
+        running = _Running(zeros, zeros, zeros, own.peak, own.h, jnp.bool_(False))
+        running, estimate, _ = batched_together((running, estimate, state.costate))
+        start = _Carry(state._replace(sums=discrete), running, estimate)
+
         def unfinished(carry: _Carry) -> jax.Array:
             going = (carry.state.progress.status == 0) & (carry.state.s > stretch.floor)
             return going & (carry.estimate.discarded == 0) & ~carry.running.misled
 
-        (own, discrete, estimate), zeros = state.sums, jnp.zeros_like(state.costate)
-        running = _Running(zeros, zeros, zeros, own.peak, own.h, jnp.bool_(False))
-        start = _Carry(
-            state._replace(sums=discrete), batched_together((running, state.costate))[0], estimate
-        )
-        tried, running, estimate = loop(
-            unfinished, lambda c, active: self._step(c, stretch, active), start
-        )
-        accurate, at_end = self._judge(estimate, running)
-        # The samples of a batch share one integral, so all go back if one does.
-        wasted = select(accurate, 0, tried.progress.steps - state.progress.steps)
-        discarded = decided_once(greatest_of_samples(wasted, self.problem.settings.batch))
-        estimate = estimate._replace(
-            earlier=estimate.earlier + at_end, discarded=estimate.discarded + discarded
-        )
-        state, peak, h = select(
-            discarded > 0, (start.state, own.peak, own.h), (tried, running.peak, running.h)
-        )
-        ended = self.continuous.step_back(
-            state._replace(sums=own._replace(peak=peak, h=h)), stretch
-        )
-        return ended._replace(sums=_Sums(ended.sums, state.sums, estimate))
+        def attempt(last: tuple[_Carry, jax.Array], _: jax.Array) -> tuple[_Carry, jax.Array]:
+            """A batch shares one integral. So if a sample is refused, the others go again."""
+            discarded = last[0].estimate.discarded
+            first = start._replace(estimate=estimate._replace(discarded=discarded))
+            tried = loop(unfinished, lambda c, active: self._step(c, stretch, active), first)
+            accurate, at_end = self._judge(tried.estimate, tried.running)
+            wasted = decided_once(
+                select(accurate, 0, tried.state.progress.steps - state.progress.steps)
+            )
+            found = tried.estimate._replace(
+                earlier=estimate.earlier + at_end, discarded=discarded + wasted
+            )
+            return tried._replace(estimate=found), wasted > 0
+
+        again = batched_together((jnp.bool_(True), zeros))[0]
+        (state, running, found), _ = loop(lambda last: last[1], attempt, (start, again))
+        rest = state._replace(sums=own._replace(peak=running.peak, h=running.h))
+        ended = self.continuous.step_back(rest, stretch)
+        return ended._replace(sums=_Sums(ended.sums, state.sums, found))
 
     def _step(self, carry: _Carry, stretch: Stretch, active: jax.Array) -> _Carry:
         (state, running, estimate), method = carry, self.discrete.method
@@ -154,6 +160,8 @@ class StepReuse(Stepper):
 
         size, top = magnitude(state.costate, bars.y), greatest(jnp.abs(bars.y))
         underflows = (top > 0) & (top < self.norm.least)
+        turned = greatest(jnp.abs(bars.slopes - seed.curve[1]))
+        is_short = turned <= h.astype(dtype) * greatest(jnp.abs(state.costate) + seed.read)
         updated = _Running(
             errors.y,
             jnp.maximum(running.largest_error, jnp.abs(errors.y)),
@@ -166,6 +174,7 @@ class StepReuse(Stepper):
             error=list(map(jnp.add, estimate.error, self._sizes(errors.sums))),
             peak=list(map(jnp.maximum, estimate.peak, self._sizes(bars.sums))),
             steady=estimate.steady + (active & (running.h <= 3 * h) & (h <= 3 * running.h)),
+            has_long_step=estimate.has_long_step | (active & ~is_short),
         )
         state = self.discrete.moved(state, step, active, seed, bars)
         return _Carry(state, select(active, updated, running), estimate)
@@ -210,10 +219,13 @@ class StepReuse(Stepper):
         integral = largest([jnp.zeros_like(costate), *each])
 
         count = jnp.maximum(estimate.steady - 1, 0).astype(costate.dtype)
-        allowed = jnp.minimum(count / 5, 1) * (_ALLOWED + _ALLOWED_EACH_STEP * count) * self.rtol
+        trust = select(estimate.has_long_step, jnp.minimum(count / 5, 1), 1)
+        allowed = trust * (_ALLOWED + _ALLOWED_EACH_STEP * count) * self.rtol
+        if not self.discrete.field.primal.is_smooth:
+            allowed /= _KINKED
         within = estimate.earlier + jnp.maximum(costate, integral / _UNSIGNED) < allowed
         resolved = jnp.maximum(costate, integral) < _UNRESOLVED * jnp.minimum(count, 8)
-        return within & resolved & ~running.misled, at_end
+        return within & (resolved | ~estimate.has_long_step) & ~running.misled, at_end
 
     def _relative(self, error: jax.Array, size: jax.Array) -> jax.Array:
         """In the worst entry of a small leaf of the state, or in the worst larger leaf."""

@@ -15,6 +15,7 @@ from .._lax.pullback import accumulate, pull_if
 from .._lax.reductions import greatest, largest, total
 from .._methods.stepping import Progress
 from .._problem.clock import Clock, Window, as_given
+from .._problem.norm import SMALL_LEAF
 from .._problem.problem import Problem, Save
 from .._problem.status import Status
 from .influence import Influence
@@ -52,6 +53,12 @@ class AdjointProblem(NamedTuple):
     def sizes(self) -> jax.Array:
         """The largest that each entry of the state is, where it was saved."""
         return jnp.max(jnp.abs(self.ys), axis=0)
+
+    @property
+    def small_leaf(self) -> int:
+        """The largest parameter array whose entries each have a tolerance of their own. A network's
+        kinks make noise, which an entry near zero would take many steps to beat."""
+        return 0 if self.problem.system.field.primal.structure.has_network_kinks else SMALL_LEAF
 
     @property
     def follows_time(self) -> bool:

@@ -71,15 +71,6 @@ def pull_if(
     return batchable(live, fn, *sample)
 
 
-def greatest_of_samples(x: jax.Array, summed: bool) -> jax.Array:
-    """If `summed`, as for `pull_if`, the largest of a scalar over the samples."""
-    if not summed:
-        return x
-    batchable = jax.custom_batching.custom_vmap(lambda x: x)
-    batchable.def_vmap(lambda size, batched, x: (jnp.max(x), False))
-    return batchable(x)
-
-
 def _lead(flags: jax.Array, x: jax.Array) -> jax.Array:
     return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
 

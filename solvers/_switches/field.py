@@ -94,12 +94,14 @@ class Field(eqx.Module):
     @property
     def is_smooth(self) -> bool:
         """Whether it surely has no switch and no kink."""
-        return self.structure.nonlinearities is not None
+        found = self.structure.nonlinearities
+        return found is not None and not found.kinks
 
     def turns_sharply(self, ts: jax.Array, ys: jax.Array, rtol: jax.Array) -> jax.Array:
-        """Whether a step between two points is too long for a nonlinear function of a smooth field.
+        """Whether a step between two points is too long for a nonlinear function of the field.
         An error estimate can see under a hundredth of a feature that no step was shortened for."""
-        found, graph = self.structure.nonlinearities or [], self.switches.graph
+        assert self.structure.nonlinearities is not None
+        found, graph = self.structure.nonlinearities.smooth, self.switches.graph
         part = graph._replace(outputs=tuple(one.argument for one in found)).pruned()
 
         def arguments(t: jax.Array, y: jax.Array) -> list[jax.Array]:

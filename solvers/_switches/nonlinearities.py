@@ -1,11 +1,11 @@
-"""The nonlinear functions of a smooth field, and how far each one's argument moves in a step.
+"""The nonlinear functions of a field, and how far each one's argument moves in a step.
 
 A pulse or a steep sigmoid whose amplitude is zero does not affect the state, so the forward steps
 can pass over it, and an error estimate sees nothing between two stages. Its argument still moves a
 long way in such a step, which shows that the step is too long for the gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -43,11 +43,13 @@ def _singular_at_zero(x: jax.Array) -> jax.Array:
 # The same change on any of these scales costs a Runge-Kutta step about the same error.
 _SCALES: dict[str, Scale] = {
     **dict.fromkeys(["tanh", "erf", "erfc", "mish"], _sigmoid(1)),
-    **dict.fromkeys(["logistic", "silu", "softplus", "log_sigmoid"], _sigmoid(0.5)),
+    **dict.fromkeys(["logistic", "silu", "softplus", "log_sigmoid", "logaddexp"], _sigmoid(0.5)),
     **dict.fromkeys(["exp", "exp2", "expm1", "sin", "cos", "sinh", "cosh"], _entire),
     **dict.fromkeys(["div", "pow", "integer_pow", "sqrt", "rsqrt", "log"], _singular_at_zero),
     "log1p": lambda x: _singular_at_zero(1 + x),
 }
+_NO_SCALE = "eq", "ne", "lu", "custom_linear_solve", "triangular_solve", "cholesky"
+"""Tests for special values, and linear solves. A pivot's choice does not show in the result."""
 
 
 class Nonlinearity(NamedTuple):
@@ -56,24 +58,44 @@ class Nonlinearity(NamedTuple):
     scale: Scale
 
 
-def find_nonlinearities(graph: Graph) -> list[Nonlinearity] | None:
+class Nonlinearities(NamedTuple):
+    smooth: list[Nonlinearity]
+    kinks: list[Node]
+    """The operations whose derivative may jump. None of them is locked."""
+
+
+def find_nonlinearities(graph: Graph) -> Nonlinearities | None:
     """In the time and the state, which are the graph's last two inputs. `None` if they pass through
-    anything that is not known here, which may have a kink."""
-    varying, found = set(graph.inputs[-2:]), []
+    a loop, a callback, or a derivative that may not be the true one."""
+    varying, found = set(graph.inputs[-2:]), Nonlinearities([], [])
     for node in graph.nodes:
         varies = [isinstance(x, int) and x in varying for x in node.inputs]
         if not any(varies):
             continue
         varying.update(node.outputs)
-        if is_polynomial(node, varies):
+        (own, source), kind = function_of_jax(node.eqn), node.smoothness
+        name = own or node.name
+        if is_polynomial(node, varies) or kind == Smoothness.DISCRETE or name in _NO_SCALE:
             continue
-        name, place = function_of_jax(node.eqn)[0] or node.name, int(node.name == "div")
-        argument, real = node.inputs[place], is_real(node.eqn.invars[place])
-        if name not in _SCALES or any(varies[place + 1 :]) or not (real or name == "exp"):
+        if name in _SCALES or kind == Smoothness.SMOOTH:
+            found.smooth.extend(_arguments(node, name, varies))
+        elif "linalg" in source:
+            continue
+        elif own or kind in (Smoothness.SWITCH, Smoothness.ROUGH):
+            found.kinks.append(node)
+        else:
             return None
-        assert isinstance(argument, int)
-        found.append(Nonlinearity(argument, _SCALES[name]))
     return found
+
+
+def _arguments(node: Node, name: str, varies: list[bool]) -> Iterator[Nonlinearity]:
+    for place, (x, var) in enumerate(zip(node.inputs, node.eqn.invars, strict=True)):
+        scale = _SCALES.get(name, _sigmoid(1))
+        if (name, place) == ("pow", 1) or not (is_real(var) or scale is _singular_at_zero):
+            scale = _entire
+        if varies[place] and (name, place) != ("div", 0):
+            assert isinstance(x, int)
+            yield Nonlinearity(x, scale)
 
 
 def is_polynomial(node: Node, varies: list[bool]) -> bool:

@@ -14,7 +14,7 @@ from adjoint._tracing.jaxpr_key import ComparableJaxpr
 
 from .flatten import flatten, function_of_jax, has_custom_rule
 from .graph import Atom, Graph, Node, array_type
-from .nonlinearities import Nonlinearity, find_nonlinearities, is_polynomial
+from .nonlinearities import Nonlinearities, find_nonlinearities, is_polynomial
 from .pulses import ENTIRE, Arguments, StateArguments, in_network
 from .search import Dependence, Switch, Switches, Varies, is_opaque, search
 from .tables import find_tables, read_shape
@@ -110,8 +110,15 @@ class Structure:
         return self.switches.graph.needed_for(n.outputs[0] for n in self.switches.found)
 
     @functools.cached_property
-    def nonlinearities(self) -> list[Nonlinearity] | None:
-        return None if self.switches.size else find_nonlinearities(self.switches.graph)
+    def nonlinearities(self) -> Nonlinearities | None:
+        """`None` unless the field is known to be continuous."""
+        found = None if self.switches.size else find_nonlinearities(self.switches.graph)
+        return found if found and (self.finds_switches or not found.kinks) else None
+
+    @functools.cached_property
+    def has_network_kinks(self) -> bool:
+        nodes = self.nonlinearities.kinks if self.nonlinearities else []
+        return any(in_network(x, list(map(self.switches.of, x.inputs))) for x in nodes)
 
     @functools.cached_property
     def places(self) -> dict[Node, tuple[int, int]]:
