@@ -182,6 +182,8 @@ def _launch(platform: str, program: _Program, levels: Sequence[_Level]) -> tuple
     """A function of the operands, and what it does."""
     target, job, sizes = TARGETS[platform], program.job, [level.size for level in reversed(levels)]
     count = len(program.traced.in_avals)
+    if not target.is_here():
+        raise Untranslatable(f"is compiled for {target.name}, which this machine lacks")
     kernel = program.kernel([any(level.mapped[k] for level in levels) for k in range(count)])
     target.admit(job.trial, job.insisted)
     samples, room = math.prod(sizes), max(kernel.workspace_bytes, 16)
@@ -226,17 +228,10 @@ def _lower(
                 reason = f"it {error}"
             except (Unavailable, BuildError, OSError) as error:
                 reason = str(error)
-                if not job.insisted and levels and _is_here(platform):
+                if not job.insisted and levels:
                     _warn_once(reason)
         _note(path or _xla_path(job, str(reason)))
         return mlir.lower_fun(rule, multiple_results=True)(context, *operands)
-
-
-def _is_here(platform: str | None) -> bool:
-    """A program can be lowered for a platform that this machine lacks."""
-    with contextlib.suppress(RuntimeError):
-        return bool(jax.local_devices(backend=platform))
-    return False
 
 
 @functools.cache

@@ -31,6 +31,9 @@ class Target(Protocol):
     most_slots: int
     """Threads that have a workspace at one time."""
 
+    def is_here(self) -> bool:
+        """A program can be lowered for a platform that this machine lacks."""
+
     def admit(self, trial: Trial, insisted: bool) -> None:
         """Raises `Unavailable`, `BuildError` or `OSError`, unless kernels may run here."""
 
@@ -63,6 +66,9 @@ def _key_of(*parts: object) -> int:
 class Host:
     name: str = "the CPU"
     most_slots: int = os.cpu_count() or 1
+
+    def is_here(self) -> bool:
+        return True
 
     def admit(self, trial: Trial, insisted: bool) -> None:
         find_host_compiler()
@@ -105,6 +111,12 @@ class Cuda:
     @functools.cached_property
     def cards(self) -> dict[Card, str]:
         return self.find_cards()
+
+    def is_here(self) -> bool:
+        try:
+            return bool(self.cards)
+        except RuntimeError:  # JAX has no such platform
+            return False
 
     def admit(self, trial: Trial, insisted: bool) -> None:
         if len({card.architecture for card in self.cards}) > 1:

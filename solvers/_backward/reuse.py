@@ -31,7 +31,7 @@ from .stepper import Stepper
 
 # Errors are those of the embedded method, in tolerances. Where steps resolve the costate, the true
 # ones are under a third as large.
-_ALLOWED, _ALLOWED_EACH_STEP = 60, 2
+_ALLOWED, _ALLOWED_IF_SHORT, _ALLOWED_EACH_STEP = 60, 180, 2
 
 _UNSIGNED = 3
 """The integral's errors are summed without their signs, and may come to this much more."""
@@ -219,10 +219,11 @@ class StepReuse(Stepper):
         integral = largest([jnp.zeros_like(costate), *each])
 
         count = jnp.maximum(estimate.steady - 1, 0).astype(costate.dtype)
+        is_smooth = self.discrete.field.primal.is_smooth
+        base = select(estimate.has_long_step | (not is_smooth), _ALLOWED, _ALLOWED_IF_SHORT)
         trust = select(estimate.has_long_step, jnp.minimum(count / 5, 1), 1)
-        allowed = trust * (_ALLOWED + _ALLOWED_EACH_STEP * count) * self.rtol
-        if not self.discrete.field.primal.is_smooth:
-            allowed /= _KINKED
+        allowed = trust * (base + _ALLOWED_EACH_STEP * count) * self.rtol
+        allowed /= 1 if is_smooth else _KINKED
         within = estimate.earlier + jnp.maximum(costate, integral / _UNSIGNED) < allowed
         resolved = jnp.maximum(costate, integral) < _UNRESOLVED * jnp.minimum(count, 8)
         return within & (resolved | ~estimate.has_long_step) & ~running.misled, at_end

@@ -102,10 +102,10 @@ def test_an_exported_solve_cannot_raise_and_so_gives_nan():
 @pytest.mark.parametrize(("chosen", "expected"), [(None, "HIGHEST"), ("tensorfloat32", "HIGH")])
 def test_a_fields_products_have_full_precision_unless_one_is_chosen(chosen, expected):
     def loss(w):
-        return solve(lambda t, y, w: jax.jit(jnp.dot)(w, y), jnp.ones(20), [0, 1.0], w).ys.sum()
+        return solve(lambda t, y, w: jax.jit(jnp.dot)(w, y), jnp.ones(40), [0, 1.0], w).ys.sum()
 
     with jax.default_matmul_precision(chosen):
-        program = jax.jit(jax.grad(loss)).lower(jnp.eye(20)).as_text()
+        program = jax.jit(jax.grad(loss)).lower(jnp.eye(40)).as_text()
     products = [line for line in program.splitlines() if "dot_general" in line]
     assert len(products) >= 3
     assert all(f"precision = [{expected}, {expected}]" in line for line in products)

@@ -11,6 +11,8 @@ from tests.solvers.systems import TIGHT
 WIDE = 300
 """More entries than a sample keeps a gradient of its own for."""
 
+pytestmark = pytest.mark.usefixtures("on_xla")
+
 
 def logistic(t, y, p):
     return (p["wide"].mean() - p["small"] * y) * y

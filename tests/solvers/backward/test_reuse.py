@@ -105,7 +105,8 @@ def test_a_solve_that_is_refused_half_way_keeps_both_parts():
 
 
 @pytest.mark.slow
-def test_a_batch_goes_back_together_and_a_failed_sample_stays_apart():
+@pytest.mark.usefixtures("on_xla")
+def test_a_hard_sample_goes_back_alone_and_a_failed_one_stays_apart():
     ts = np.linspace(0, 5, 200)
 
     def loss(x, probe, weights):
@@ -131,7 +132,7 @@ def test_a_batch_goes_back_together_and_a_failed_sample_stays_apart():
         assert_allclose(k_bar, -weights.sum() * np.sum(ts * np.sin(ts)), rtol=1e-5)
         expected = weights * np.cos(np.nan_to_num(w)[:, None] * ts).sum(1)
         assert_allclose(starts_bar, expected, atol=1e-3)
-        assert (backward[0] == forward[0]) == shares
+        assert (backward == forward).tolist()[:2] == [True, shares]
 
 
 @pytest.mark.slow
@@ -201,13 +202,47 @@ def test_an_empty_parameter_has_no_error_to_judge():
         (lambda t, y: jax.nn.softplus(jax.nn.gelu(y)), 2),
         (lambda t, y: jnp.exp(-(t**2)) * y / (1 + y), 2),
         (lambda t, y: y**20, 1),
-        (lambda t, y: jax.nn.relu(y), None),
-        (lambda t, y: jax.nn.elu(y), None),
-        (lambda t, y: jnp.abs(y), None),
-        (lambda t, y: 2**y, None),
+        (lambda t, y: 2**y, 1),
+        (lambda t, y: jnp.linalg.solve(jnp.diag(y), jnp.exp(1j * y)).real, 1),
+        (lambda t, y: jax.nn.relu(y), "kinked"),
+        (lambda t, y: jax.nn.elu(y), "kinked"),
+        (lambda t, y: jnp.abs(y), "kinked"),
+        (lambda t, y: jax.lax.stop_gradient(y), None),
         (lambda t, y: jax.lax.fori_loop(0, 2, lambda _, y: jnp.tanh(y), y), None),
     ],
 )
-def test_only_a_field_of_known_functions_counts_as_smooth(field, count):
-    bends = find_nonlinearities(flatten(jax.make_jaxpr(field)(0.0, jnp.ones(3)).jaxpr))
-    assert (None if bends is None else len(bends)) == count
+def test_the_nonlinearities_of_a_field_are_found(field, count):
+    found = find_nonlinearities(flatten(jax.make_jaxpr(field)(0.0, jnp.ones(3)).jaxpr))
+    assert (found and ("kinked" if found.kinks else len(found.smooth))) == count
+
+
+def _turning(t, z, k):
+    return -1j * k * jnp.exp(-0.1j * t) * z.conj().conj()
+
+
+def _from_an_energy(t, y, k):
+    force = -jax.grad(lambda x: k * jax.nn.softplus(x).sum())(y[:2])
+    return jnp.concatenate([y[2:], jnp.linalg.solve(jnp.eye(2) + jnp.outer(y[:2], y[:2]), force)])
+
+
+_LAYERS = np.random.default_rng(0).normal(size=(2, 8, 200)) / np.array([3, 14])[:, None, None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("field", "y0", "rtol"),
+    [
+        (_turning, np.array([1, 1j]), 1e-7),
+        (_from_an_energy, np.array([1, -1, 0.5, 0]), 1e-7),
+        (lambda t, y, k: jax.nn.relu(y @ (k * _LAYERS[0])) @ _LAYERS[1].T, np.eye(8), 1e-3),
+    ],
+)
+def test_complex_derived_and_kinked_fields_keep_the_forward_steps(field, y0, rtol):
+    def loss(k, probe, rtol):
+        sol = solve(field, y0, [0, 1.0], k, rtol=rtol, atol=rtol, options=Options(probe=probe))
+        return jnp.sum((sol.ys[-1].real + 1) ** 2), sol
+
+    gradient, forward, backward = with_steps(loss)(1.3, rtol)
+    above, below = jax.vmap(lambda k: loss(k, None, 1e-12)[0])(1.3 + jnp.array([1e-4, -1e-4]))
+    assert backward == forward
+    assert_allclose(gradient, (above - below) / 2e-4, rtol=100 * rtol)

@@ -19,6 +19,7 @@ from tests.solvers.systems import TIGHT
 pytestmark = [
     pytest.mark.filterwarnings("ignore:builtin type event_stats:DeprecationWarning"),
     pytest.mark.optimised,
+    pytest.mark.usefixtures("on_xla"),
     pytest.mark.skipif(
         jax.default_backend() != "cpu" or jax.device_count() > 1, reason="the hint is for one CPU"
     ),

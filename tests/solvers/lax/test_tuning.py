@@ -8,10 +8,11 @@ import pytest
 from adjoint.solvers import BackwardProbe, Options, solve
 from adjoint.solvers._lax import tuning
 
-OTHER = tuning.Tuning(0, 0, 1, 0, 0, 0, fused_stages=0, unrolled_stage=300, few_jumps=0)
+OTHER = tuning.Tuning(0, 0, 1, 0, 0, 0, 0, 0, fused_stages=0, unrolled_stage=300, few_jumps=0)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("on_xla")
 @pytest.mark.parametrize("method", ["dopri5", "stiff"])
 def test_other_sizes_give_the_same_steps_and_gradient(method, monkeypatch):
     def loss(p, probe):
