@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 
 from adjoint import circuits as qc
 
-from . import changing_circuits, circuits, dynamics, modelling, odes, pennylane_device
+from . import changing_circuits, circuits, dynamics, modelling, odes, pennylane_device, training
 from .harness import Row, table
 from .ode_workloads import WORKLOADS as ODE_WORKLOADS
 
@@ -47,6 +47,7 @@ def main() -> None:
     groups |= dict.fromkeys(changing_circuits.BENCHMARKS, changing_circuits.run)
     groups |= dict.fromkeys(dynamics.BENCHMARKS, dynamics.run)
     groups |= dict.fromkeys(modelling.BENCHMARKS, modelling.run)
+    groups |= dict.fromkeys(training.BENCHMARKS, training.run)
     groups |= {
         "pennylane": lambda _: pennylane_device.run(pennylane_device.BENCHMARKS),
         "odes": lambda _: odes.run(),

@@ -1,10 +1,11 @@
 """`python -m benchmarks.gpu_counts [names]` counts what XLA would have an H100 do, with no card.
 
-Everything is in 32 bits. A transfer is one read or one write of a whole state.
+All but the ensembles are in 32 bits. A transfer is one read or one write of a whole state.
 """
 
 import argparse
 import dataclasses
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from adjoint import circuits as qc
+from adjoint import solvers
 
-from . import ode_workloads, workloads
-from .h100 import compile_for_h100, what_is_missing
+from . import ode_workloads, training, workloads
+from .h100 import compile_for_h100, generated_kernels, what_is_missing
 from .hlo_counts import Module
 
 
@@ -62,12 +64,33 @@ def count_step(backward: bool) -> tuple[Row, str]:
     return Row(counts.launches, counts.decisions), text
 
 
+def count_ensemble(stiff: bool, samples: int = 65536) -> tuple[Row, str]:
+    """A whole value and gradient, in float64. NVRTC's time and its report go to standard error."""
+    problem = (training.robertson_ensemble if stiff else training.predator_ensemble)(samples)
+    field, y0, ts, rates = problem
+
+    def loss(rates: jax.Array, y0: jax.Array) -> jax.Array:
+        given = {"batch": True, "throw": False, "rtol": 1e-7, "atol": 1e-7}
+        given["method"] = "stiff" if stiff else "dopri5"
+        return jnp.mean(solvers.solve(field, y0, ts, solvers.PerSample(rates), **given).ys ** 2)
+
+    with jax.enable_x64(), generated_kernels() as builds:
+        text = compile_for_h100(jax.value_and_grad(loss), rates, y0).as_text()
+    for seconds, log in builds:
+        sizes = ", ".join(re.findall(r"\d+ bytes stack frame|\d+ registers", log))
+        print(f"NVRTC took {seconds:.1f} s: {sizes}", file=sys.stderr)
+    counts = Module(text).counts()
+    return Row(counts.launches, counts.decisions), text
+
+
 WORKLOADS: dict[str, Callable[[], tuple[Row, str]]] = {
     "layered-26": lambda: count_circuit(workloads.layered(26)),
     "unstructured-24": lambda: count_circuit(workloads.unstructured(0, qubits=24)),
     "water-14": lambda: count_circuit(workloads.water()),
     "ode-step": lambda: count_step(backward=False),
     "ode-backward-step": lambda: count_step(backward=True),
+    "ensemble": lambda: count_ensemble(stiff=False),
+    "stiff-ensemble": lambda: count_ensemble(stiff=True),
 }
 
 

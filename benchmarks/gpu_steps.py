@@ -16,7 +16,7 @@ from adjoint.circuits._dispatch.backend import XLA
 from adjoint.circuits._dispatch.first_use import FirstUse
 from adjoint.circuits.cuda.backend import CudaKernel
 
-from . import classifier, contenders, cuda_kernel, gpu_odes, plain_jax, workloads
+from . import classifier, contenders, cuda_kernel, gpu_odes, plain_jax, training, workloads
 from .contenders import Contender
 from .harness import check_agreement, show_seconds, time_in_turn, time_once
 
@@ -198,16 +198,33 @@ def neural_ode(bench: Bench, name: str) -> None:
         bench.compare(f"ODE {name}", problem.field(), 1e-2, expected)
 
 
+def at_one_tolerance(bench: Bench, name: str, tolerance: float, samples: int = 0) -> None:
+    """There is no time to search for equal accuracy, so each row shows its error."""
+    sizes = [64 if bench.setting.small else samples] * (samples > 0)
+    with jax.enable_x64(name != "conv-relu"):
+        contest = training.BENCHMARKS[name](*sizes)
+        field = {
+            f"adjoint {who}" if who in ("continuous", "discrete") else who: contender(tolerance)
+            for who, contender in contest.contenders.items()
+        }
+        bench.compare(f"ODE {name}", field, 10 * contest.error)
+
+
 STEPS: dict[str, Callable[[Bench], None]] = {
     SELF_CHECK: check_kernel,
     "unstructured-18": functools.partial(unstructured, qubits=18),
     "layered-26": functools.partial(layered, qubits=26, dtype=np.float32),
+    "ensemble": lambda bench: at_one_tolerance(bench, "ensemble", 1e-7, 65536),
+    "stiff-ensemble": lambda bench: at_one_tolerance(bench, "stiff-ensemble", 1e-6, 65536),
     "ode-shared": functools.partial(neural_ode, name="shared"),
     "ode-per-sample": functools.partial(neural_ode, name="per-sample"),
     "water-14": lambda bench: circuit(bench, workloads.water(), np.float64),
     "unstructured-24": functools.partial(unstructured, qubits=24),
     "tiles": tiles,
     "classifier-8": classify,
+    "transmon": lambda bench: at_one_tolerance(bench, "transmon", 1e-7),
+    "lagrangian": lambda bench: at_one_tolerance(bench, "lagrangian", 1e-5),
+    "conv-relu": lambda bench: at_one_tolerance(bench, "conv-relu", 1e-4),
     "layered-20": functools.partial(layered, qubits=20, dtype=np.float32),
     "layered-26-double": functools.partial(layered, qubits=26, dtype=np.float64),
     # The gate-by-gate adjoint holds ten statevectors, so this is its largest in 80 GB.

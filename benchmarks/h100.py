@@ -4,10 +4,11 @@ It needs JAX's CUDA plugin at jaxlib's exact version, and a CUDA toolkit. Nothin
 callback cannot be compiled.
 """
 
+import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +16,12 @@ from unittest import mock
 import jax
 import jaxlib
 from jax.experimental import topologies
+
+from adjoint._gpu.build import BuildError
+from adjoint._gpu.cards import Card
+from adjoint._threads import nvrtc, targets
+
+from .harness import time_once
 
 _MEMORY_BYTES = 84_929_347_584
 # XLA's GpuTargetConfigProto, for the SXM card with 80 GB. With no driver version, XLA would leave
@@ -72,6 +79,33 @@ def what_is_missing() -> str | None:
             f"pip install jax-cuda13-plugin=={jaxlib.__version__}"
         )
     return None
+
+
+def has_nvrtc() -> bool:
+    try:
+        return bool(nvrtc.version())
+    except BuildError:
+        return False
+
+
+@contextlib.contextmanager
+def generated_kernels() -> Iterator[list[tuple[float, str]]]:
+    """Lets small solves have kernels, as if an H100 had passed its check. Lists NVRTC's seconds and
+    its log for each that was not in the cache."""
+    builds, compile_cubin = [], nvrtc.compile_cubin
+
+    def timed(source: str, architecture: int) -> tuple[bytes, str]:
+        seconds, (cubin, log) = time_once(lambda: compile_cubin(source, architecture))
+        builds.append((seconds, log))
+        return cubin, log
+
+    card = targets.Cuda(lambda: {Card("H100", 90, 232448, ""): "0"}, is_on_trial=True)
+    with (
+        mock.patch.dict(targets.TARGETS, cuda=card),
+        mock.patch.multiple(targets, driver_call=mock.DEFAULT, driver_function=lambda _: None),
+        mock.patch.object(nvrtc, "compile_cubin", timed),
+    ):
+        yield builds
 
 
 def lower_for_h100(

@@ -51,19 +51,28 @@ def _scattered(values: list[float], samples: int) -> np.ndarray:
     return values * np.random.default_rng(0).uniform(0.8, 1.2, (samples, len(values)))
 
 
-def ensemble(samples: int = 1024) -> Contest:
+def predator_ensemble(samples: int) -> tuple[Any, ...]:
+    """The field, the first states, the times and the parameters."""
     rates = _scattered([1.5, 1, 3, 1], samples)
-    problem = lotka_volterra, np.ones((samples, 2)), np.linspace(0, 10, 11), rates
+    return lotka_volterra, np.ones((samples, 2)), np.linspace(0, 10, 11), rates
+
+
+def robertson_ensemble(samples: int) -> tuple[Any, ...]:
+    def field(t: jax.Array, y: jax.Array, p: jax.Array) -> jax.Array:
+        return robertson_rates(jnp.stack, jnp.exp, y, p)
+
+    y0, ts = np.tile(np.eye(3)[0], (samples, 1)), np.r_[0, np.logspace(-3, 5, 15)]
+    return field, y0, ts, np.log(_scattered([0.04, 3e7, 1e4], samples))
+
+
+def ensemble(samples: int = 1024) -> Contest:
+    problem = predator_ensemble(samples)
     peers = _explicit_peers(*problem, axes=(0, 0), checkpoints=160)
     return Contest(ours(*problem, batch=True, args=solvers.PerSample) | peers, 1e-5, 6, 1e-9)
 
 
 def stiff_ensemble(samples: int = 1024) -> Contest:
-    def field(t: jax.Array, y: jax.Array, p: jax.Array) -> jax.Array:
-        return robertson_rates(jnp.stack, jnp.exp, y, p)
-
-    y0, ts = np.tile(np.eye(3)[0], (samples, 1)), np.r_[0, np.logspace(-3, 5, 15)]
-    problem = y0, ts, np.log(_scattered([0.04, 3e7, 1e4], samples))
+    field, *problem = robertson_ensemble(samples)
     control = {"pcoeff": 0.3, "icoeff": 0.4, "checkpoints": 256}
     peer = _peer(field, diffrax.Kvaerno5(), *problem, (0, 0), **control)
     own = ours(field, *problem, batch=True, args=solvers.PerSample, method="stiff")

@@ -76,8 +76,7 @@ class Arrays:
         self.busy: set[Buffer] = set()
         self.loops = 0
         """How many of the program's own loops are open."""
-        self.longest_in_loop = 0
-        """The most entries that one operation goes over within any."""
+        self.longest: dict[int, int] = {}
 
     def at(self, array: Array, place: Place = ()) -> Scalar:
         if array.formula is not None:
@@ -115,8 +114,7 @@ class Arrays:
     ) -> None:
         """In row-major order. Over a small shape that is not `rolled`, the places are constants."""
         size = math.prod(shape)
-        if self.loops:
-            self.longest_in_loop = max(self.longest_in_loop, size)
+        self.longest[self.loops] = max(self.longest.get(self.loops, 0), size)
         if size <= (1 if rolled else self.small):
             for place in itertools.product(*map(range, shape)):
                 visit(place)

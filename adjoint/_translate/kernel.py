@@ -29,8 +29,8 @@ class Kernel(NamedTuple):
     lines: int
     workspace_bytes: int
     """For each thread. Its stack holds up to 4 KiB of arrays more."""
-    longest_in_loop: int
-    """The most entries that one operation goes over within a loop, which shows any copying."""
+    longest: dict[int, int]
+    """By the depth in loops, the most entries that one operation goes over. It shows any copying."""
 
 
 def translate(module: ir.Module, mapped: Sequence[bool]) -> Kernel:
@@ -63,4 +63,4 @@ def _write(main: Block, writer: Writer, mapped: Sequence[bool]) -> Kernel:
         *(*pointers, *buffers, *lines, "}"),
         (_FOLDER / "entry.h").read_text(),
     ]
-    return Kernel("\n".join(source), len(lines), workspace, writer.longest_in_loop)
+    return Kernel("\n".join(source), len(lines), workspace, writer.longest)

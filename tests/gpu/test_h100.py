@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+from adjoint._threads import nvrtc
 from benchmarks import gpu_counts, h100
 from benchmarks.hlo_counts import Module
 
+from ..threads import test_operations
 from . import test_lowering
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimised]
@@ -41,3 +43,19 @@ def test_counts(name, most):
 def test_adaptive_solves_compile_in_double_precision(fn):
     compiled = h100.compile_for_h100(jax.value_and_grad(fn), np.zeros(2))
     assert len(Module(compiled.as_text()).open_loops()) >= 2
+
+
+def test_an_ensemble_takes_a_few_launches_and_no_decision():
+    if not h100.has_nvrtc():
+        pytest.skip('NVRTC was not found. Run pip install "nvidia-cuda-nvrtc==13.*"')
+    row, text = gpu_counts.WORKLOADS["ensemble"]()
+    assert text.count('custom_call_target="adjoint_samples_cuda"') == 2
+    assert (row.launches <= 20, row.decisions) == (True, 0), row
+
+
+def test_nvrtc_compiles_every_operation():
+    if not h100.has_nvrtc():
+        pytest.skip('NVRTC was not found. Run pip install "nvidia-cuda-nvrtc==13.*"')
+    for source in test_operations.sources():
+        cubin, _ = nvrtc.compile_cubin(source, 75)
+        assert cubin.startswith(b"\x7fELF")

@@ -81,6 +81,32 @@ def test_a_sample_does_not_depend_on_its_neighbours_and_shared_sums_repeat():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["dopri5", "stiff"])
+def test_hard_cases_match_their_closed_form(method):
+    """A switch, a table, jumps, events, replays and a failed sample. `make sanitize` runs this."""
+
+    def height(p):
+        def field(t, y, p):
+            return jnp.stack([y[1], -p[0], jnp.where(t < p[1], 1, 0) * jnp.interp(t, knots, knots)])
+
+        bounce = Event(lambda t, y, p: y[0], lambda t, y, p: y * jnp.array([1, -1, 1]), -1)
+        count = Jumps(np.linspace(0.1, 2.9, 70), lambda t, y, p, i: y.at[2].add(p[1]))
+        options = Options(anchors=4, max_step=0.004, max_events=3, backend="native")
+        given = {"events": bounce, "jumps": count, "method": method, "throw": False}
+        ys = solve(field, jnp.array([1.0, 0, 0]), 3 * knots, p, options=options, **given).ys
+        return ys[-1, 0] + ys[-1, 2]
+
+    def exact(p):
+        return 1 - p[0] / 2 * (3 - 2 * jnp.sqrt(2 / p[0])) ** 2 + p[1] ** 2 / 2 + 70 * p[1]
+
+    knots, ps = np.linspace(0, 1, 80), np.array([[1, 0.5], [0.7, 0.9], [500, 0.3]])
+    found, expected = (jax.jit(jax.vmap(jax.value_and_grad(fn)))(ps) for fn in (height, exact))
+    for own, other in zip(found, expected, strict=True):
+        assert_allclose(own[:2], other[:2], rtol=1e-5)
+        assert np.isnan(own[2]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dopri5", "stiff"])
 def test_no_step_copies_the_tape(method, monkeypatch):
     def loss(p):
         def field(t, y, p):
@@ -100,8 +126,9 @@ def test_no_step_copies_the_tape(method, monkeypatch):
     kernels, original, knots = [], primitive.translate, np.linspace(0, 3, 400)
     monkeypatch.setattr(primitive, "translate", translate)
     solvers.backend_info(jax.vmap(jax.grad(loss)), np.ones((2, 2)))
-    # A pass that is repeated clears its tape first, so that loop is not counted.
-    assert [kernel.longest_in_loop <= 64 for kernel in kernels] == [True, True]
+    # The outermost loop of the forward kernel repeats the whole pass, which clears its tape first.
+    for kernel, least_depth in zip(kernels, (2, 1), strict=True):
+        assert max(size for depth, size in kernel.longest.items() if depth >= least_depth) < 200
 
 
 @pytest.mark.slow

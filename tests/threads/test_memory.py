@@ -71,7 +71,7 @@ def test_a_loop_writes_rows_through_branches_and_inner_loops_without_a_copy():
         return lax.fori_loop(0, count, step, (rows, jnp.zeros_like(rows)))
 
     kernel = kernel_of(fill, np.ones((1000, 2)), 3)
-    assert kernel.longest_in_loop == 2
+    assert kernel.longest == {0: 2000, 1: 2, 2: 2}
     assert kernel.workspace_bytes == 2 * 16000
     assert_same({"fill": fill}, np.ones((5, 1000, 2)), np.arange(5))
 
@@ -80,5 +80,5 @@ def test_an_array_that_is_read_after_its_update_is_copied():
     def both(x, count):
         return lax.fori_loop(0, count, lambda k, pair: (put(pair[0], k, 0.0), pair[0]), (x, x))
 
-    assert kernel_of(both, np.ones(SIZE), 3).longest_in_loop == SIZE
+    assert kernel_of(both, np.ones(SIZE), 3).longest[1] == SIZE
     assert_same({"both": both}, np.ones((3, SIZE)), np.arange(3))

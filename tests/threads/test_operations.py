@@ -35,8 +35,7 @@ def conversions(names):
     return {name: lambda a, b, name=name: a.astype(name) for name in names.split()}
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float64", marks=pytest.mark.quick), "float32"])
-def test_real_numbers(dtype):
+def real_functions():
     functions = unary(lax, "abs neg sign floor ceil round is_finite sqrt rsqrt cbrt square exp")
     functions |= unary(lax, "exp2 expm1 log log1p sin cos tan tanh logistic erf")
     functions |= unary(jnp, "rint signbit log2 frexp real imag")
@@ -45,7 +44,12 @@ def test_real_numbers(dtype):
     functions["clamp"] = lambda a, b: lax.clamp(b, a, jnp.ones_like(a))
     functions["total order"] = lambda a, b: jnp.searchsorted(a[None], b)
     functions["checkpoint"] = lambda a, b: lax.reduce_precision(a, 11, 52)
-    assert_same(functions, *pairs(REALS, dtype), roundings=32)
+    return functions
+
+
+@pytest.mark.parametrize("dtype", [pytest.param("float64", marks=pytest.mark.quick), "float32"])
+def test_real_numbers(dtype):
+    assert_same(real_functions(), *pairs(REALS, dtype), roundings=32)
 
 
 @slow
@@ -55,20 +59,24 @@ def test_special_functions():
     assert_same(functions, np.array(REALS), np.array(REALS), roundings=1000)
 
 
-@pytest.mark.parametrize(
-    "dtype", ["int32", *(pytest.param(x, marks=slow) for x in "int8 int64 uint16 uint64".split())]
-)
-def test_integers(dtype):
-    least, most, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).bits
-    values = [0, 1, 2, 7, bits - 1, bits, most - 1, most, *[least, -1, -7] * (least < 0)]
-    functions = unary(lax, "neg sign bitwise_not clz population_count" + " abs" * (least < 0))
+def integer_functions(is_signed):
+    functions = unary(lax, "neg sign bitwise_not clz population_count" + " abs" * is_signed)
     functions |= binary("add sub mul div rem max min bitwise_and bitwise_or bitwise_xor")
     functions |= binary("shift_left shift_right_logical shift_right_arithmetic") | COMPARISONS
     functions |= conversions("bool int8 uint32 int64 float32 float64")
     functions["clamped index"] = lambda a, b: lax.dynamic_slice(
         jnp.arange(9.0), [a], [2], allow_negative_indices=False
     )
-    assert_same(functions, *pairs(values, dtype))
+    return functions
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int32", *(pytest.param(x, marks=slow) for x in "int8 int64 uint16 uint64".split())]
+)
+def test_integers(dtype):
+    least, most, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).bits
+    values = [0, 1, 2, 7, bits - 1, bits, most - 1, most, *[least, -1, -7] * (least < 0)]
+    assert_same(integer_functions(least < 0), *pairs(values, dtype))
 
 
 def test_booleans():
@@ -78,12 +86,16 @@ def test_booleans():
     assert_same(functions, *pairs([False, True], bool))
 
 
+def complex_functions():
+    functions = unary(lax, "abs neg real imag conj exp log sqrt sin cos")
+    return functions | binary("add sub mul div eq ne") | conversions("complex64 complex128")
+
+
 @pytest.mark.parametrize("dtype", ["complex128", pytest.param("complex64", marks=slow)])
 def test_complex_numbers(dtype):
     values = [1, -2, 3j, -0.5j, 0.3 - 2j, -4 + 1e-3j, 1e-20 + 1e-21j, complex(np.nan, np.nan)]
     table = np.array(np.random.default_rng(0).normal(size=(120, 2)) @ [1, 1j], dtype)
-    functions = unary(lax, "abs neg real imag conj exp log sqrt sin cos")
-    functions |= binary("add sub mul div eq ne") | conversions("complex64 complex128")
+    functions = complex_functions()
     functions["constants"] = lambda a, b: (a * table[:3], table, np.array(np.inf + 0.1j, dtype))
     functions["large quotient"] = lambda a, b: (a * 1e30) / (b * 1e30 + 1e29)
     assert_same(functions, *pairs(values, dtype), roundings=32)
@@ -165,3 +177,15 @@ def test_random_bits():
 def test_what_is_not_known_is_named(fn, cause):
     with pytest.raises(Untranslatable, match=cause):
         kernel_of(fn, np.ones(4))
+
+
+def sources():
+    """Of kernels that hold these operations, for another compiler to try."""
+    for functions, args in [
+        *((real_functions(), np.ones(2, dtype)) for dtype in ("float32", "float64")),
+        (integer_functions(True), np.ones(2, "int64")),
+        (integer_functions(False), np.ones(2, "uint8")),
+        *((complex_functions(), np.ones(2, dtype)) for dtype in ("complex64", "complex128")),
+        (array_functions(40), (np.ones((40, 3)), np.arange(4))),
+    ]:
+        yield kernel_of(lambda *x, own=functions: [fn(*x) for fn in own.values()], *args).source
