@@ -75,12 +75,9 @@ class Host:
 
     def load(self, kernel: Kernel) -> int:
         compiler = find_host_compiler()
-        effort = (
-            "-O0"
-            if jax.config.read("jax_disable_most_optimizations")
-            else os.environ.get("EFF", "-O1")
-        )
-        flags = *compiler.flags, *effort.split(), "-std=c++17", "-shared", "-w", "-fno-math-errno"
+        # -O2 runs about a tenth faster, and takes up to twice as long to compile.
+        effort = "-O0" if jax.config.read("jax_disable_most_optimizations") else "-O1"
+        flags = *compiler.flags, effort, "-std=c++17", "-shared", "-w", "-fno-math-errno"
         key = kernel.source, flags, compiler.version
 
         def make(file: Path) -> None:

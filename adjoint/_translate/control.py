@@ -82,7 +82,7 @@ def _while(writer: Writer, node: Node, *starts: Array) -> list[Array]:
             carried[k] = writer.copy(carried[k], writer.blank(output, in_memory=True))
     busy = set(writer.busy)
     writer.loops += 1
-    with code.scope("for (;;)"):
+    with code.scope("ROLLED for (;;)"):
         code.line("if (!{}) break;", writer.at(writer.run(test, carried)[0]))
         writer.run(body, carried)
         _hand_over(writer, body, list(carried))

@@ -9,7 +9,10 @@
 #endif
 #ifdef __CUDACC__
 #define DEVICE __device__ __forceinline__
+// Whatever should be written out has been. NVRTC would take minutes to write out the rest.
+#define ROLLED _Pragma("unroll 1")
 #else
+#define ROLLED
 #define DEVICE static inline
 #endif
 
