@@ -43,7 +43,7 @@ def misfit(logarithms, measured):
     return (jnp.sum(residuals**2) + jnp.sum(deviations**2)) / 2
 
 
-def fit(measured, rounds=200):
+def fit(measured, rounds=120):
     optimiser = optax.adam(optax.cosine_decay_schedule(0.1, rounds))
 
     @jax.jit
@@ -79,7 +79,7 @@ def main(out=Path("out"), subjects=10_000):
     print(f"Fitted {subjects} subjects in {time.perf_counter() - start:.0f} s.")
     correlations = [np.corrcoef(*pair)[0, 1] for pair in zip(true.T, fitted.T, strict=True)]
     for name, mean, correlation in zip(NAMES, fitted.mean(axis=0), correlations, strict=True):
-        print(f"{name}: typically {np.exp(mean):.3g}, and {correlation:.3f} correlated with the truth")
+        print(f"{name}: typically {np.exp(mean):.3g}; correlation with the truth {correlation:.3f}")
     plot(true, fitted, path := out / "ten_thousand_subjects.png")
     print(f"Plot: {path}")
     if min(correlations) < 0.9:

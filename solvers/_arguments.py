@@ -42,6 +42,8 @@ METHODS: dict[str, Method] = {
 
 _ANCHOR_BYTES = 2**20
 _STATES_PER_ANCHOR = 9
+_THREAD_ANCHORS = 128
+"""A `vmap` may give this tape to a million samples, unseen."""
 _DENSE_STEPS = 4096
 
 
@@ -137,7 +139,7 @@ def _with_anchors(problem: Problem, request: Request, flattening: Flattening) ->
     elif obstacle_to_threads(problem) is None:
         # A thread reuses a long stretch of forward steps far more often than a short one.
         most = tuning().threads_tape_bytes // (_STATES_PER_ANCHOR * state_bytes)
-        anchors = max(anchors, min(most, 128))
+        anchors = min(max(most, 16), _THREAD_ANCHORS)
     limit = known(request.max_steps)
     replays = anchors > 0 and (limit is None or bool(limit > anchors))
     settings = dataclasses.replace(problem.settings, anchors=anchors, replays=replays)

@@ -33,7 +33,9 @@ def cached(
     """`load(file)`, where `make(file)` wrote the file in this process or an earlier one.
 
     `name` is a file name, and `repr(key)` holds all that the file depends on. `task` completes
-    "adjoint is ...", or is `None` if that is not worth a message. If `load` returns `None`, the file is out of date and is made again.
+    "adjoint is ...", or is `None` if that is not worth a message.
+
+    If `load` returns `None`, the file is out of date and is made again.
     """
     stem, suffix = f"{Path(name).stem}-{digest(repr(key).encode())}", Path(name).suffix
 

@@ -8,6 +8,8 @@ from typing import Any
 from .._gpu.build import BuildError
 
 _LIBRARY = "libnvrtc.so.13"
+_LONG_SOURCE = 7000
+"""Beyond so many lines, the last optimisations would treble the time to compile."""
 
 
 @functools.cache
@@ -41,6 +43,8 @@ def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
     gives the kernel's registers and stack."""
     nvrtc, program = _nvrtc(), ctypes.c_void_p()
     options = f"-arch=sm_{architecture} -std=c++17 -w -Xptxas=-v".encode().split()
+    if source.count("\n") > _LONG_SOURCE:
+        options.append(b"-Ofc=mid")
 
     def fetch(kind: str) -> Any:
         nvrtc[f"nvrtcGet{kind}Size"](program, ctypes.byref(size := ctypes.c_size_t()))

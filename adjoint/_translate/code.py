@@ -14,7 +14,7 @@ INDEX = np.dtype(np.int32)
 
 def c_type(dtype: np.dtype) -> str:
     """As prelude.h names it."""
-    return "bool" if dtype == bool else f"{dtype.kind}{8 * dtype.itemsize}"
+    return "bool" if dtype.kind == "b" else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 class Scalar:
@@ -78,7 +78,8 @@ def _literal(value: Any, dtype: np.dtype) -> str:
         return f"{c_type(dtype)}({int(value) % 2**64}ull)"
     if math.isfinite(value):
         return f"({float(value).hex()}{'f' * (dtype.itemsize == 4)})"
-    return f"({'-' * bool(np.signbit(value))}{c_type(dtype)}({'NAN' if np.isnan(value) else 'INFINITY'}))"
+    sign, word = "-" * bool(np.signbit(value)), "NAN" if np.isnan(value) else "INFINITY"
+    return f"({sign}{c_type(dtype)}({word}))"
 
 
 class _Line(NamedTuple):

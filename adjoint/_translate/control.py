@@ -1,4 +1,4 @@
-"""Loops and branches. Their small arrays are variables, and their large ones stay where they are."""
+"""Loops and branches. Small arrays are variables, and large ones stay where they are."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from .graph import Block, Node, Value
 from .writer import Writer, rule
 
 _MOST_UNROLLED = 48
-"""A counted loop is written out if it has no more work in all than so many small arrays. The indices
+"""A counted loop is written out if it has no more work than so many small arrays. The indices
 that it computes are then constants, so the arrays that it writes can be in registers."""
 _MOVING = "broadcast_in_dim", "concatenate", "constant", "dynamic_update_slice", "pad", "slice"
 

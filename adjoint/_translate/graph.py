@@ -63,7 +63,10 @@ class Node:
     """The roots that no later node reads."""
 
     def numbers(self, name: str, default: Sequence[int] = ()) -> list[int]:
-        return list(self.attributes[name] if name in self.attributes else default)
+        try:
+            return list(self.attributes[name])
+        except KeyError:
+            return list(default)
 
 
 def dense_array(attribute: ir.Attribute, dtype: np.dtype) -> np.ndarray:

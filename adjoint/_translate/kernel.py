@@ -30,7 +30,7 @@ class Kernel(NamedTuple):
     workspace_bytes: int
     """For each thread. Its stack holds up to 4 KiB of arrays more."""
     longest: dict[int, int]
-    """By the depth in loops, the most entries that one operation goes over. It shows any copying."""
+    """By depth in loops, the most entries that one operation goes over. It shows any copying."""
 
 
 def translate(module: ir.Module, mapped: Sequence[bool]) -> Kernel:

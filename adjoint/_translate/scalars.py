@@ -11,7 +11,10 @@ from .graph import Untranslatable
 
 _BOOL = np.dtype(bool)
 _REAL_FUNCTIONS = {
-    **{name: name for name in "atan2 cbrt ceil exp2 floor fma log2 tan tanh".split()},
+    **{
+        name: name
+        for name in ["atan2", "cbrt", "ceil", "exp2", "floor", "fma", "log2", "tan", "tanh"]
+    },
     "abs": "fabs",
     "exponential_minus_one": "expm1",
     "is_finite": "isfinite",
@@ -95,7 +98,7 @@ def apply(code: Code, name: str, dtype: np.dtype, *operands: Scalar) -> Scalar:
     if name in _FOLDS and all(x.value is not None for x in operands):
         with np.errstate(all="ignore"):
             return constant(_FOLDS[name](*(x.value for x in operands)), dtype)
-    neutral = True if name == "and" and dtype == bool else _NEUTRAL.get(name)
+    neutral = True if name == "and" and dtype.kind == "b" else _NEUTRAL.get(name)
     if neutral is not None and dtype.kind != "c":
         for x, other in operands, operands[::-1]:
             if x.value == neutral:

@@ -13,6 +13,7 @@ from examples import (
     normalising_flow,
     population_dosing,
     reaction_diffusion,
+    ten_thousand_subjects,
 )
 
 
@@ -67,6 +68,12 @@ def test_the_aimed_ball_lands_on_its_mark_in_scipy_too(out):
         flight = solve_ivp(field, (t, 20), y, events=floor, rtol=1e-10, atol=1e-12, max_step=0.1)
         t, y = flight.t[-1], flight.y[:, -1] * [1, 1, 1, -bouncing_ball.RESTITUTION]
     assert_allclose([y[0], t], [bouncing_ball.MARK, bouncing_ball.MOMENT], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_many_subjects(out):
+    assert min(ten_thousand_subjects.main(out, subjects=500)) > 0.95
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def test_what_a_thread_cannot_do_runs_on_xla_and_says_why(given, reason):
 def test_the_back_end_can_be_chosen():
     ((_, backend, _),) = solvers.backend_info(final(options=Options(backend="xla")), 1.0)
     assert backend == "xla"
-    with pytest.raises(ValueError, match="backend is 'cuda'. Choose from"):
+    with pytest.raises(ValueError, match=r"backend is 'cuda'\. Choose from"):
         final(options=Options(backend="cuda"))(1.0)
 
 

@@ -1,4 +1,4 @@
-"""How a `vmap` becomes a kernel, and when it does not. A mock of the driver stands in for a card."""
+"""How a `vmap` becomes a kernel, and when it does not. A mock driver stands in for a card."""
 
 import ctypes
 import subprocess

@@ -16,7 +16,7 @@ from .programs import assert_same, kernel_of
 
 slow = pytest.mark.slow
 REALS = [0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 0.1, 7, -30, 1e9, np.inf, -np.inf, np.nan]
-COMPARISONS = {name: getattr(lax, name) for name in "eq ne lt le gt ge".split()}
+COMPARISONS = {name: getattr(lax, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]}
 
 
 def pairs(values, dtype):
@@ -71,7 +71,8 @@ def integer_functions(is_signed):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["int32", *(pytest.param(x, marks=slow) for x in "int8 int64 uint16 uint64".split())]
+    "dtype",
+    ["int32", *(pytest.param(x, marks=slow) for x in ["int8", "int64", "uint16", "uint64"])],
 )
 def test_integers(dtype):
     least, most, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).bits
@@ -149,7 +150,7 @@ def test_linear_algebra(count):
         "solve": jnp.linalg.solve,
         "cholesky": lambda a, b: (jnp.linalg.cholesky(a @ a.mT), jnp.linalg.cholesky(-a)),
     }
-    flags = "left_side lower transpose_a conjugate_a unit_diagonal".split()
+    flags = ["left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"]
     for bits in "00000", "11000", "10110", "01101", "11111", "00010":
         given = {flag: bit == "1" for flag, bit in zip(flags, bits, strict=True)}
         functions[bits] = functools.partial(triangular, **given)

@@ -1,5 +1,7 @@
 // The FFI handlers that launch any generated kernel. A kernel is registered under a key, and takes
 // a pointer to each operand and each result. The last result holds the threads' workspaces.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -54,6 +56,19 @@ std::vector<void*> pointers(ffi::RemainingArgs operands, ffi::RemainingRets resu
   return found;
 }
 
+// XLA maps a large result afresh at each call. In small pages, the faults can outlast the work.
+void prefer_huge_pages(ffi::RemainingRets results) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  for (size_t i = 0; i < results.size(); ++i) {
+    ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+    auto start = reinterpret_cast<uintptr_t>(result.untyped_data());
+    uintptr_t first = (start + kPage - 1) & -kPage, stop = (start + result.size_bytes()) & -kPage;
+    if (first < stop) madvise(reinterpret_cast<void*>(first), stop - first, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 // Samples differ in cost, so each worker takes a few at a time.
 struct Queue {
   HostKernel kernel;
@@ -77,6 +92,7 @@ ffi::Error on_host(ffi::ThreadPool pool, int64_t key, int64_t samples, int64_t s
   queue->kernel = reinterpret_cast<HostKernel>(find(key).kernel);
   if (!queue->kernel) return unknown_kernel();
   int64_t workers = std::clamp<int64_t>(pool.num_threads(), 1, slots);
+  prefer_huge_pages(results);
   queue->buffers = pointers(operands, results);
   queue->samples = samples;
   queue->share = std::max<int64_t>(samples / (64 * workers), 1);
