@@ -20,5 +20,6 @@ def backend_info(fn: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> 
     """
     with noting_paths() as paths:
         # A new function, since JAX would not lower the same one again.
-        eqx.filter_jit(lambda args, kwargs: fn(*args, **kwargs)).lower(args, kwargs)
+        jitted: PyTree = eqx.filter_jit(lambda args, kwargs: fn(*args, **kwargs))
+        jitted.lower(args, kwargs)
     return paths

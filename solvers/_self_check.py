@@ -13,7 +13,7 @@ from adjoint._trees import PyTree
 from ._problem.options import Event, Jumps, Options, PerSample
 from ._solve import solve
 
-_TOLERANCES = {np.float64: 1e-5, np.float32: 2e-2}
+_TOLERANCES: dict[type, float] = {np.float64: 1e-5, np.float32: 2e-2}
 """The two round differently, and may then take other steps."""
 
 

@@ -53,7 +53,7 @@ _PATHS = contextvars.ContextVar[list[Path]]("paths")
 @contextlib.contextmanager
 def noting_paths() -> Iterator[list[Path]]:
     """Those that are chosen while programs are lowered."""
-    token = _PATHS.set(paths := [])
+    token = _PATHS.set(paths := list[Path]())
     try:
         yield paths
     finally:
@@ -115,7 +115,7 @@ def in_thread(job: Job, fn: Callable[..., PyTree], *args: PyTree, summed: PyTree
         return job.alone(fn, *on_xla(job, "it takes a typed random key", args))
 
     def flat(*operands: jax.Array) -> PyTree:
-        return fn(*eqx.combine(structure.unflatten(operands), rest))
+        return fn(*eqx.combine(jax.tree.unflatten(structure, operands), rest))
 
     traced, results = jax.make_jaxpr(flat, return_shape=True)(*operands)
     flags = tuple(jax.tree.leaves(jax.tree.broadcast(summed, results)))
@@ -280,8 +280,14 @@ batching.fancy_primitive_batchers[_in_thread_p] = _batch
 for _platform in (*TARGETS, None):
     mlir.register_lowering(_in_thread_p, functools.partial(_lower, _platform), _platform)
 
+
+def _lower_note(_: object, x: object, *, path: Path) -> PyTree:
+    _note(path)
+    return [x]
+
+
 _note_p = Primitive("adjoint_note_path")
 _note_p.def_impl(lambda x, path: x)
 _note_p.def_abstract_eval(lambda x, path: x)
 batching.defvectorized(_note_p)
-mlir.register_lowering(_note_p, lambda _, x, path: _note(path) or [x])
+mlir.register_lowering(_note_p, _lower_note)

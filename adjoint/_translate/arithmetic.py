@@ -68,7 +68,7 @@ def _reduce_window(writer: Writer, node: Node, *inputs: Array) -> list[Array]:
     starts = [writer.at(x) for x in inputs[count:]]
 
     def step(totals: list[Scalar], i: Place, inner: Place) -> list[Scalar]:
-        inside, place = constant(True, np.dtype(bool)), []
+        inside, place = constant(True, np.dtype(bool)), list[Index]()
         for a, length in enumerate(shape):
             j = i[a] * strides[a] + inner[a] * dilations[a] + -lows[a]
             if isinstance(j, int):

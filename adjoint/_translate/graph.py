@@ -86,7 +86,7 @@ def _entries_of(constant: ir.Operation, dtype: np.dtype) -> np.ndarray:
     if dtype.kind != "c":
         return dense_array(constant.attributes["value"], dtype)
     # MLIR's bindings give these only as text, which is in hexadecimal where digits would round.
-    printed, real = constant.get_asm(use_local_scope=True), np.finfo(dtype).dtype
+    printed, real = str(constant.get_asm(use_local_scope=True)), np.finfo(dtype).dtype
     text = printed.partition("dense<")[2].partition(">")[0]
     if text.startswith('"'):
         return np.frombuffer(bytes.fromhex(text.strip('"')[2:]), dtype)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from .._compiled import obstacle_to_threads
 from .._methods.explicit import Explicit
 from .._problem.problem import Problem
 from .continuous import Augmented
@@ -58,6 +59,7 @@ def _continuous(problem: Problem, reuses: bool) -> BackwardPass:
 def _can_reuse_steps(problem: Problem) -> bool:
     """Whether the error of the costate on the forward steps can be estimated, at a fair cost."""
     method, field = problem.forward.method, problem.system.field.primal
+    has_cheap_steps = jax.default_backend() == "cpu" or obstacle_to_threads(problem) is None
     return (
         # Two estimates combine in a way that is not linear.
         isinstance(method, Explicit)
@@ -65,5 +67,5 @@ def _can_reuse_steps(problem: Problem) -> bool:
         and field.structure.nonlinearities is not None
         # A stage's cotangent is scaled by the step, and with its error would underflow unseen.
         and not field.uses_float16
-        and (jax.default_backend() == "cpu" or problem.start.ts.shape[-1] >= _MANY_SAVES)
+        and (has_cheap_steps or problem.start.ts.shape[-1] >= _MANY_SAVES)
     )
