@@ -133,5 +133,5 @@ class ImplicitCostate(CostateOnly):
     ) -> AdjointState:
         own, at_save = state.sums, latest_save(self.adjoint, state.unseen) >= state.s
         h, decay = own.decay.followed(self.rules, step[0], error, own.h, at_save)
-        lag = select(at_save, 0, jnp.maximum(own.lag + (step[0] - step[1]), 0))
+        lag = select(at_save, 0, own.lag + (step[0] - step[1]))
         return state._replace(sums=select(accepted, own._replace(h=h, decay=decay, lag=lag), own))
