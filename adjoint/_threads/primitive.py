@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 
 from .._gpu.build import BuildError
 from .._gpu.check import Trial
-from .._translate import Kernel, Untranslatable, translate
+from .._translate import Kernel, Untranslatable, stablehlo_of, translate
 from .._trees import PyTree
 from .targets import TARGETS, Unavailable, handler_for
 
@@ -89,9 +89,8 @@ class _Program:
             for x in self.traced.in_avals
         ]
         try:
-            # On a platform that JAX does not know, it calls no library.
             traced = jax.jit(self.__call__, keep_unused=True).trace(*types)
-            module = traced.lower(lowering_platforms=("threads",)).compiler_ir()
+            module = stablehlo_of(traced)
         except (NotImplementedError, ValueError) as error:
             raise Untranslatable(f"needs a library or the host ({error})") from None
         kernel = translate(module, mapped)

@@ -6,5 +6,6 @@ computes, or of how its source is built and launched.
 
 from .graph import Untranslatable
 from .kernel import Kernel, translate
+from .lowering import stablehlo_of
 
-__all__ = ["Kernel", "Untranslatable", "translate"]
+__all__ = ["Kernel", "Untranslatable", "stablehlo_of", "translate"]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from adjoint._threads.primitive import Job, in_thread
-from adjoint._translate import translate
+from adjoint._translate import stablehlo_of, translate
 
 INSISTED = Job("test", True, None, operator.call)
 OPTIONAL = INSISTED._replace(insisted=False)
@@ -35,5 +35,4 @@ def assert_same(functions, *args, roundings=8):
 
 
 def kernel_of(fn, *args):
-    module = jax.jit(fn, keep_unused=True).trace(*args).lower(lowering_platforms=("threads",))
-    return translate(module.compiler_ir(), [True] * len(args))
+    return translate(stablehlo_of(jax.jit(fn, keep_unused=True).trace(*args)), [True] * len(args))

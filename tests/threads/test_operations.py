@@ -92,7 +92,10 @@ def complex_functions():
     return functions | binary("add sub mul div eq ne") | conversions("complex64 complex128")
 
 
-@pytest.mark.parametrize("dtype", ["complex128", pytest.param("complex64", marks=slow)])
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param("complex128", marks=pytest.mark.quick), pytest.param("complex64", marks=slow)],
+)
 def test_complex_numbers(dtype):
     values = [1, -2, 3j, -0.5j, 0.3 - 2j, -4 + 1e-3j, 1e-20 + 1e-21j, complex(np.nan, np.nan)]
     table = np.array(np.random.default_rng(0).normal(size=(120, 2)) @ [1, 1j], dtype)
