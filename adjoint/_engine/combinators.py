@@ -1,13 +1,18 @@
-"""`Chain` runs segments in sequence, and `Scan` runs one segment in a loop."""
+"""`Chain` runs segments in sequence. `Scan` and `Checkpointed` run one segment in a loop."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 
+from .._tracing.loops import blank_rows, read
+from .._tracing.varying import vary, varying_axes
 from .._trees import PyTree, add_cotangents, fill_zeros
+from .program import pack
+from .schedules import schedule_for, with_row
 from .segment import Segment, Wanted
 
 
@@ -92,7 +97,7 @@ class Scan(Segment):
     length: int = eqx.field(static=True)
 
     @classmethod
-    def over(cls, segment: Segment) -> "Scan":
+    def over(cls, segment: Segment, **settings: int) -> Self:
         """Scan over the leading axis of every array of `segment`."""
         stacked, shared = eqx.partition(segment, eqx.is_array)
         lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(stacked)}
@@ -101,7 +106,7 @@ class Scan(Segment):
                 f"The arrays of a scanned segment lead with the axes {sorted(lengths)}. "
                 "Give them all one length."
             )
-        return cls(stacked, shared, lengths.pop()[0])
+        return cls(stacked, shared, lengths.pop()[0], **settings)
 
     def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
         def body(y: PyTree, piece: Segment) -> tuple[PyTree, PyTree]:
@@ -120,25 +125,93 @@ class Scan(Segment):
     def backward(
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
-        flags = wanted.parameters
-        each_round = Wanted(eqx.combine(flags.stacked, flags.shared), True)
-        trained_stacked = eqx.filter(self.stacked, flags.stacked)
-        trained_shared = eqx.filter(self.shared, flags.shared)
-
-        def body(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-            y, y_bar, total = carry
-            piece, seen_bar, kept = x
-            segment = eqx.combine(piece, self.shared)
-            y, y_bar, bar = segment.backward(y, y_bar, seen_bar, kept, each_round)
-            bar = fill_zeros(segment, bar)
-            total = add_cotangents(total, total, _only(trained_shared, bar))
-            return (y, fill_zeros(y, y_bar), total), _only(trained_stacked, bar)
-
-        start = y_out, fill_zeros(y_out, y_out_bar), fill_zeros(trained_shared, None)
         (y, y_bar, shared_bar), stacked_bar = _scan(
-            body, start, (self.stacked, observed_bar, saved), length=self.length, reverse=True
+            functools.partial(self._round_back, wanted.parameters),
+            self._last_carry(y_out, y_out_bar, wanted.parameters),
+            (self.stacked, observed_bar, saved),
+            length=self.length,
+            reverse=True,
         )
-        return y, y_bar, Scan(stacked_bar, shared_bar, self.length)
+        return y, y_bar, dataclasses.replace(self, stacked=stacked_bar, shared=shared_bar)
+
+    def _last_carry(self, y_out: PyTree, y_out_bar: PyTree, flags: PyTree) -> PyTree:
+        """The state, its cotangent, and the sum of the shared parameters' cotangents."""
+        total = fill_zeros(eqx.filter(self.shared, flags.shared), None)
+        return y_out, fill_zeros(y_out, y_out_bar), total
+
+    def _round_back(self, flags: PyTree, carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+        """The carry before one round, and the cotangent of that round's own parameters."""
+        (y, y_bar, total), (piece, seen_bar, kept) = carry, x
+        segment = eqx.combine(piece, self.shared)
+        wanted = Wanted(eqx.combine(flags.stacked, flags.shared), True)
+        y, y_bar, bar = segment.backward(y, y_bar, seen_bar, kept, wanted)
+        bar = fill_zeros(segment, bar)
+        total = add_cotangents(total, total, _only(eqx.filter(self.shared, flags.shared), bar))
+        own = _only(eqx.filter(self.stacked, flags.stacked), bar)
+        return (y, fill_zeros(y, y_bar), total), own
+
+
+class Checkpointed(Scan):
+    """A `Scan` for rounds that save their input, which keeps at most `slots` states in all.
+
+    Going back, it recomputes each round's input from a checkpoint, and calls `forward` on that for
+    what the round saves. If that is the input alone, XLA drops the rest of the call.
+
+    Every loop has a known length if `(slots // k) ** k >= length` for some `k`, and a gradient
+    then costs `k - 1` more forward runs. With fewer slots it follows the binomial schedule.
+    """
+
+    slots: int = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        if self.slots < 1:
+            raise ValueError(f"Got slots={self.slots}. A loop must keep at least its first state.")
+
+    def _piece(self, number: jax.Array) -> PyTree:
+        arrays, rest = eqx.partition(self.stacked, eqx.is_array)
+        return eqx.combine(read(arrays, number), rest)
+
+    def _round(self, number: jax.Array) -> Segment:
+        return eqx.combine(self._piece(number), self.shared)
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        if not self.length:
+            return super().forward(y)
+        state = pack(y)
+        seen_like = eqx.filter_eval_shape(lambda s, y: pack(s._round(0).run(y)[1]), self, y)
+
+        def step(number: jax.Array, arrays: PyTree, observed: PyTree) -> tuple[PyTree, PyTree]:
+            y, seen = self._round(number).run(state.skeleton.fill(arrays))
+            return pack(y).arrays, with_row(observed, number, pack(seen).arrays)
+
+        arrays, observed, kept = schedule_for(self.length, self.slots).forward(
+            step, vary(state.arrays, varying_axes(self)), blank_rows(self.length, seen_like.arrays)
+        )
+        return state.skeleton.fill(arrays), seen_like.skeleton.fill(observed), kept
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        if not self.length:
+            return super().backward(y_out, y_out_bar, observed_bar, saved, wanted)
+        flags, state = wanted.parameters, pack(y_out).skeleton
+        last = pack(self._last_carry(y_out, y_out_bar, flags))
+
+        def advance(number: jax.Array, arrays: PyTree) -> PyTree:
+            return pack(self._round(number).run(state.fill(arrays))[0]).arrays
+
+        def visit(number: jax.Array, arrays: PyTree, held: PyTree) -> PyTree:
+            _, _, kept = self._round(number).forward(state.fill(arrays))
+            given = self._piece(number), read(observed_bar, number), kept
+            carry, own = self._round_back(flags, last.skeleton.fill(held[0]), given)
+            return pack(carry).arrays, with_row(held[1], number, own)
+
+        start = last.arrays, fill_zeros(eqx.filter(self.stacked, flags.stacked), None)
+        carry, stacked_bar = schedule_for(self.length, self.slots).backward(
+            advance, visit, saved, start
+        )
+        y, y_bar, shared_bar = last.skeleton.fill(carry)
+        return y, y_bar, dataclasses.replace(self, stacked=stacked_bar, shared=shared_bar)
 
 
 def _only(part: PyTree, whole: PyTree) -> PyTree:

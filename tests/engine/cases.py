@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from adjoint._engine.combinators import Chain, Scan
+from adjoint._engine.combinators import Chain, Checkpointed, Scan
 from adjoint._engine.observe import Observe
 from adjoint._tracing.closures import hoist
 from adjoint._tracing.vmap_apart import vmap_apart
@@ -94,20 +94,34 @@ def chain():
     )
 
 
-def scan():
+def _loop(kind, own, **settings):
     def reference(p, y):
-        seen = []
-        for own in p[0]:
-            y, observed = _plain_round(own, p[1], y)
-            seen.append(observed["seen"])
-        return y, jnp.stack(seen)
+        y, rest = eqx.partition(y, eqx.is_array)
+
+        def body(y, own):
+            y, observed = _plain_round(own, p[1], eqx.combine(y, rest))
+            return eqx.filter(y, eqx.is_array), observed["seen"]
+
+        return jax.lax.scan(body, y, p[0])
 
     def build(p):
-        stacked, shared = vmap_apart(lambda own: _round(own, p[1]).hoisted(mixed_state), p[0], 3)
-        return Scan(stacked, shared, 3)
+        halves = vmap_apart(lambda own: _round(own, p[1]).hoisted(mixed_state), p[0], len(own))
+        return kind(*halves, len(own), **settings)
 
-    parameters = jnp.array([0.7, -0.4, 0.2]), jnp.array(1.3)
+    parameters = jnp.array(own), jnp.array(1.3)
     return Case(build, reference, parameters, mixed_state(), rebuilds=False)
+
+
+def scan():
+    return _loop(Scan, [0.7, -0.4, 0.2])
+
+
+def checkpointed_in_levels():
+    return _loop(Checkpointed, [0.7, -0.4, 0.2, 0.5, 0.9, 0.1, 0.6], slots=6)
+
+
+def checkpointed_binomially():
+    return _loop(Checkpointed, [0.7, -0.4, 0.2, 0.5, 0.9], slots=2)
 
 
 def module():
@@ -122,3 +136,4 @@ def module():
 
 
 CASES = [step, reversible, observe, chain, scan, module]
+CASES += [checkpointed_in_levels, checkpointed_binomially]
