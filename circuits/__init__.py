@@ -1,4 +1,4 @@
-"""Quantum circuits on a statevector, differentiated by a reverse sweep through the gates."""
+"""Quantum circuits on a statevector or a density matrix, differentiated by a reverse sweep."""
 
 from adjoint._pickling import publish as _publish
 
@@ -6,10 +6,13 @@ from . import _pickling  # noqa: F401
 from ._calls import (
     counts,
     density_matrix,
+    entropy,
     expval,
+    fidelity,
     measure,
     overlap,
     probs,
+    purity,
     sample,
     state,
     trajectory,
@@ -17,6 +20,18 @@ from ._calls import (
 )
 from ._dispatch.backend import backend_info
 from ._gates.ansatz import hardware_efficient, qaoa, singles_doubles
+from ._gates.channels import (
+    AmplitudeDamping,
+    BitFlip,
+    DepolarizingChannel,
+    GeneralizedAmplitudeDamping,
+    PauliError,
+    PhaseDamping,
+    PhaseFlip,
+    QubitChannel,
+    ResetError,
+    ThermalRelaxationError,
+)
 from ._gates.circuit import Circuit
 from ._gates.constructors import (
     CNOT,
@@ -69,9 +84,11 @@ from ._gates.constructors import (
     Toffoli,
     define_gate,
 )
+from ._gates.feedback import MidMeasure, Reset, When
 from ._gates.gate import Gate
 from ._gates.layers import layer, repeat
 from ._matrices import geometric_tensor, unitary
+from ._measure.information import Entropy, Fidelity, Purity
 from ._measure.matrix_observables import Hermitian, Projector, SparseHamiltonian
 from ._measure.measurements import Counts, DensityMatrix, Expval, Overlap, Probs, Sample, State, Var
 from ._measure.observable import Observable
@@ -99,19 +116,25 @@ __all__ = [
     "SWAP",
     "SX",
     "U3",
+    "AmplitudeDamping",
     "BasisState",
+    "BitFlip",
     "CRot",
     "Circuit",
     "ControlledPhaseShift",
     "Counts",
     "DensityMatrix",
+    "DepolarizingChannel",
     "DiagonalQubitUnitary",
     "DoubleExcitation",
     "DoubleExcitationMinus",
     "DoubleExcitationPlus",
+    "Entropy",
     "Evolve",
     "Expval",
+    "Fidelity",
     "Gate",
+    "GeneralizedAmplitudeDamping",
     "GlobalPhase",
     "Hadamard",
     "Hermitian",
@@ -120,22 +143,30 @@ __all__ = [
     "IsingXY",
     "IsingYY",
     "IsingZZ",
+    "MidMeasure",
     "MultiControlledX",
     "MultiRZ",
     "Observable",
     "OrbitalRotation",
     "Overlap",
     "PCPhase",
+    "PauliError",
     "PauliRot",
     "PauliSum",
     "PauliX",
     "PauliY",
     "PauliZ",
+    "PhaseDamping",
+    "PhaseFlip",
     "PhaseShift",
     "Piecewise",
     "Probs",
     "Projector",
+    "Purity",
+    "QubitChannel",
     "QubitUnitary",
+    "Reset",
+    "ResetError",
     "Rot",
     "S",
     "Sample",
@@ -146,13 +177,17 @@ __all__ = [
     "State",
     "StatePrep",
     "T",
+    "ThermalRelaxationError",
     "Toffoli",
     "Var",
+    "When",
     "backend_info",
     "counts",
     "define_gate",
     "density_matrix",
+    "entropy",
     "expval",
+    "fidelity",
     "from_qasm",
     "geometric_tensor",
     "hardware_efficient",
@@ -160,6 +195,7 @@ __all__ = [
     "measure",
     "overlap",
     "probs",
+    "purity",
     "qaoa",
     "read_hamiltonian",
     "read_qasm",

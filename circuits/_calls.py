@@ -1,7 +1,7 @@
 """The public calls that run a circuit. All are short forms of `measure`."""
 
 from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack
+from typing import TypedDict, Unpack, cast
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from ._gates.circuit import Circuit
 from ._gates.gate import Gate
 from ._gates.layers import as_rounds
 from ._gates.rounded_inputs import check_rounding
+from ._measure.information import Entropy, Fidelity, Purity
 from ._measure.measurements import (
     Counts,
     DensityMatrix,
@@ -35,10 +36,12 @@ from ._measure.measurements import (
 from ._measure.observable import Observable
 from ._run.execute import check_known_inputs, execute
 from ._run.gate_run import PaddedBlocks
+from ._run.open_circuit import is_open
 from ._run.padding import pad_call
 from ._run.repeated import RepeatedGates
 
 ShotCounts = int | Sequence[int]
+Outcomes = str | Sequence[str]
 
 
 class RunOptions(TypedDict, total=False):
@@ -66,7 +69,8 @@ def measure(
         measurements: A measurement such as `Expval(H)` or `Probs([0])`, or any pytree of them. The
             results come back in the same structure.
         key: A `jax.random.key`. It is needed if any measurement has shots.
-        initial_state: A flat, normalised statevector to start from, in place of |0...0>.
+        initial_state: A flat, normalised statevector to start from, in place of |0...0>. A square
+            matrix is a density matrix.
         backend: `"native"` for the compiled kernel, `"xla"` for plain JAX operations, or `"auto"`
             for the kernel wherever it is available.
         mesh: A `jax.sharding.Mesh` whose devices each hold a part of the state.
@@ -95,8 +99,8 @@ def trajectory(
     axis. Every result has that axis too.
 
     The steps run as a loop, so `make_step` must return the same gates each time, with only their
-    numbers changed. The gradient stores no state for any step. The other arguments are as for
-    `measure`.
+    numbers changed. The gradient stores no state for any step, or if the state is mixed, a
+    bounded number in all. The other arguments are as for `measure`.
     """
     stacks, length = as_rounds("trajectory", "xs", xs)
 
@@ -215,6 +219,7 @@ def probs(
     wires: Wires | None = None,
     *,
     basis: Observable | None = None,
+    outcomes: Outcomes = (),
     shots: ShotCounts | None = None,
     key: jax.Array | None = None,
     **options: Unpack[RunOptions],
@@ -222,14 +227,19 @@ def probs(
     """The probability of each basis state of `wires`, which default to all the wires.
 
     The first wire is the most significant bit, as in PennyLane. Give an observable as `basis`, in
-    place of `wires`, for the probability of each of its eigenvectors. `shots`, `key` and `options`
-    are as for `expval`.
+    place of `wires`, for the probability of each of its eigenvectors. `outcomes` names results of
+    `MidMeasure`, whose bits follow those of any `wires`. `shots`, `key` and `options` are as for
+    `expval`.
     """
-    return measure(circuit, Probs(wires, basis=basis, shots=shots), key=key, **options)
+    wanted = Probs(wires, basis=basis, outcomes=outcomes, shots=shots)
+    return measure(circuit, wanted, key=key, **options)
 
 
 def state(circuit: Circuit, **options: Unpack[RunOptions]) -> jax.Array:
-    """The final statevector, as a flat array in which wire 0 is the most significant bit."""
+    """The final statevector, as a flat array in which wire 0 is the most significant bit.
+
+    A mixed state has none, and raises a `ValueError`: use `density_matrix`.
+    """
     return measure(circuit, State(), **options)
 
 
@@ -247,13 +257,51 @@ def overlap(
     the same `options`.
     """
     if isinstance(target, Circuit):
-        if isinstance(circuit, Circuit) and target.num_wires != circuit.num_wires:
-            raise ValueError(
-                f"overlap got circuits of {circuit.num_wires} and {target.num_wires} wires. "
-                "Give both the same number."
-            )
+        _check_same_width("overlap", circuit, target)
         target = state(target, **options)
     return measure(circuit, Overlap(target), **options)
+
+
+def _check_same_width(owner: str, circuit: Circuit, target: Circuit) -> None:
+    if isinstance(circuit, Circuit) and target.num_wires != circuit.num_wires:
+        raise ValueError(
+            f"{owner} got circuits of {circuit.num_wires} and {target.num_wires} wires. "
+            "Give both the same number."
+        )
+
+
+def fidelity(
+    circuit: Circuit, target: Numbers | Circuit, **options: Unpack[RunOptions]
+) -> jax.Array:
+    """The fidelity of the final state with `target`: for two pure states, `|<target|state>|^2`.
+
+    `target` is a flat, normalised statevector, a density matrix, or a second circuit, which is run
+    with the same `options`. For two mixed states this is Uhlmann's fidelity, in its squared form.
+    """
+    if isinstance(target, Circuit):
+        _check_same_width("fidelity", circuit, target)
+        start = options.get("initial_state")
+        is_mixed = is_open(target._gates, (), None if start is None else as_array(start))
+        wanted = DensityMatrix(range(target.num_wires)) if is_mixed else State()
+        target = measure(target, wanted, **options)
+    return measure(circuit, Fidelity(cast(Numbers, target)), **options)
+
+
+def entropy(
+    circuit: Circuit, wires: Wires | None = None, **options: Unpack[RunOptions]
+) -> jax.Array:
+    """The von Neumann entropy `-tr(rho log rho)` of `wires`, which default to all the wires.
+
+    The logarithm is natural, so divide by `log(2)` for bits.
+    """
+    return measure(circuit, Entropy(wires), **options)
+
+
+def purity(
+    circuit: Circuit, wires: Wires | None = None, **options: Unpack[RunOptions]
+) -> jax.Array:
+    """The purity `tr(rho^2)` of `wires`, which default to all the wires."""
+    return measure(circuit, Purity(wires), **options)
 
 
 def sample(
@@ -263,13 +311,16 @@ def sample(
     wires: Wires | None = None,
     *,
     basis: Observable | None = None,
+    outcomes: Outcomes = (),
     **options: Unpack[RunOptions],
 ) -> PyTree:
     """Draw `shots` samples of `wires`, as an array of bits with a row for each shot.
 
     Give an observable as `basis`, in place of `wires`, to get one of its eigenvalues for each shot.
+    `outcomes` is as for `probs`.
     """
-    return measure(circuit, Sample(wires, basis=basis, shots=shots), key=key, **options)
+    wanted = Sample(wires, basis=basis, outcomes=outcomes, shots=shots)
+    return measure(circuit, wanted, key=key, **options)
 
 
 def counts(
@@ -279,6 +330,7 @@ def counts(
     wires: Wires | None = None,
     *,
     basis: Observable | None = None,
+    outcomes: Outcomes = (),
     **options: Unpack[RunOptions],
 ) -> PyTree:
     """Draw `shots` samples of `wires`, and count how often each outcome comes up.
@@ -286,4 +338,5 @@ def counts(
     The result is an array in the order of `probs`, and not a dict as in PennyLane. With the same
     key, it counts the very samples that `sample` returns.
     """
-    return measure(circuit, Counts(wires, basis=basis, shots=shots), key=key, **options)
+    wanted = Counts(wires, basis=basis, outcomes=outcomes, shots=shots)
+    return measure(circuit, wanted, key=key, **options)

@@ -21,11 +21,23 @@ from ._base.memory import available_bytes, check_fits
 from ._calls import check_circuit, state
 from ._dispatch.backend import BackendName
 from ._gates.circuit import Circuit
+from ._gates.gate import described
 from ._run.execute import precision_of
+from ._run.open_circuit import is_open
 
 # Tangents are held at once if they take no more than this share of the memory. Their products, and
 # a derivative of those, need several copies.
 _TANGENTS_SHARE = 1 / 8
+_ONLY_PURE = "its state is mixed, and the geometric tensor is that of a pure state"
+
+
+def _require_pure(circuit: Circuit, start: Array | None, consequence: str) -> None:
+    if is_open(circuit._gates, (), start):
+        ops = [op for op in circuit._gates._operations if op.conditions or not op.is_unitary]
+        cause = f"holds {described(ops[0])}" if ops else "starts from a density matrix"
+        raise ValueError(
+            f"The circuit {cause}, so {consequence}. Leave that out, or work from density_matrix."
+        )
 
 
 def unitary(
@@ -38,6 +50,7 @@ def unitary(
             f"{prepared[0]} sets the starting state, so the circuit has no unitary. Leave it out, "
             "or write it as gates."
         )
+    _require_pure(circuit, None, "it has no unitary")
     with mixed_dtypes():
         dtype = precision_of(circuit._gates, None)
     check_fits(2 * circuit.num_wires, dtype, 3, "This circuit's unitary", None)
@@ -90,6 +103,7 @@ def geometric_tensor(
                     "geometric_tensor got parameters, and a Circuit that is already built. Pass "
                     "the function that builds it, as in geometric_tensor(make_circuit, parameters)."
                 )
+            _require_pure(circuit, start, _ONLY_PURE)
             qubits, dtype = circuit.num_wires, precision_of(circuit._gates, start)
             point = circuit._gates._angles.flat(jnp.finfo(dtype).dtype)
             make = jax.tree_util.Partial(Circuit.with_angles, circuit)
@@ -128,6 +142,7 @@ def _traced(
 
     def checked(parameters: PyTree) -> Circuit:
         check_circuit(circuit := make_circuit(parameters))
+        _require_pure(circuit, start, _ONLY_PURE)
         found.append((circuit.num_wires, precision_of(circuit._gates, start)))
         return circuit
 

@@ -16,6 +16,7 @@ from adjoint._tracing.closures import hoist
 from ._base.arrays import Array, WeaklyTyped
 from ._base.pauli_words import Word
 from ._dispatch.backend import BackendInfo
+from ._gates.channel_table import CHANNELS
 from ._gates.circuit import Circuit
 from ._gates.gate import Gate, Operation, Operations
 from ._gates.parameters import Parameters
@@ -23,11 +24,14 @@ from ._gates.table import GATES, GateType
 from ._measure.matrix_observables import SparseHamiltonian
 from ._measure.observable import Product, Scaled, Sum
 from ._measure.pauli_sum import PauliSum, _Words
+from ._run.dissipator import Dissipator
 from ._run.pulse import Pulse
+
+_ROWS = GATES | CHANNELS
 
 
 def _dump_type(row: GateType) -> Data:
-    if GATES.get(row.name) is row:
+    if _ROWS.get(row.name) is row:
         return {"name": row.name}
     return {"name": row.name, "wires": row.wires, "angles": row.angles, "matrix": row.matrix}
 
@@ -36,11 +40,11 @@ def _load_type(data: Data) -> GateType:
     """Rows are compared by identity, so one of the table's must come back as itself."""
     if "matrix" in data:
         return GateType(data["name"], data["wires"], data["angles"], matrix=data["matrix"])
-    if data["name"] not in GATES:
+    if data["name"] not in _ROWS:
         raise pickle.UnpicklingError(
             f"This version of adjoint has no gate {data['name']}. Upgrade adjoint."
         )
-    return GATES[data["name"]]
+    return _ROWS[data["name"]]
 
 
 def _dump_pulse(data: Data) -> Data:
@@ -79,7 +83,8 @@ store_constant("adjoint.circuits.GateType", GateType, _dump_type, _load_type)
 store_constant(
     "adjoint.circuits.Operations",
     Operations,
-    lambda operations: {"rows": [tuple(op) for op in operations]},
+    # A row has its conditions only if there are some, so that earlier versions read the others.
+    lambda operations: {"rows": [op[: None if op.conditions else -1] for op in operations]},
     lambda data: Operations(Operation(*row) for row in data["rows"]),
 )
 store_constant(
@@ -117,6 +122,7 @@ store_attributes(
     load=lambda data: data | {"masks": _Words(Word(x, z) for x, z in data["masks"])},
 )
 store_attributes("adjoint.circuits.SparseHamiltonian", SparseHamiltonian, {"_mirrors": "mirrors"})
+store_attributes("adjoint.circuits.Dissipator", Dissipator)
 store_attributes("adjoint.circuits.Sum", Sum)
 store_attributes("adjoint.circuits.Product", Product)
 store_attributes("adjoint.circuits.Scaled", Scaled)

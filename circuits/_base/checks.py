@@ -83,6 +83,18 @@ def check_bits(owner: str, bits: Numbers | str, count: int) -> tuple[int, ...]:
     return tuple(map(int, values))
 
 
+def check_outcome_names(owner: str, names: str | Iterable[str]) -> tuple[str, ...]:
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(
+                f'{owner} got the outcome {name!r}. Name it with a string, such as "a".'
+            )
+    if len(set(given)) < len(given):
+        raise ValueError(f"{owner} got the outcomes {given}. Name each only once.")
+    return tuple(map(str, given))
+
+
 def check_angles(owner: str, angles: Numbers) -> Array:
     """An array of real angles, finite if they are known."""
     try:
@@ -205,6 +217,36 @@ def norm_fault(owner: str, amplitudes: Array) -> Fault:
             "Divide it by its norm."
         ),
     )
+
+
+def state_faults(owner: str, state: Array) -> list[Fault]:
+    """That a vector is normalised, or that a square matrix is a density matrix."""
+    if state.ndim == 1:
+        return [norm_fault(owner, state)]
+    xp, limit = array_module(state), tolerance(state)
+    matrix = xp.asarray(state)
+
+    def fault(error: Array, problem: str, remedy: str) -> Fault:
+        start = f"{owner} is not a density matrix"
+        return Fault(error, limit, lambda _, size: f"{start}: {problem.format(size)}. {remedy}.")
+
+    # LAPACK is kept from NaN, which the first check reports.
+    least = xp.linalg.eigvalsh(xp.where(xp.isfinite(matrix), matrix, 0))[0]
+    return [
+        fault(
+            abs(matrix - matrix.conj().T).max(),
+            "it differs from its conjugate transpose by {:.2g}",
+            "Give a finite Hermitian matrix",
+        ),
+        fault(abs(matrix.trace() - 1), "its trace differs from 1 by {:.2g}", "Divide by its trace"),
+        fault(-least, "it has the eigenvalue -{:.2g}", "Give one with none below 0, as A A† is"),
+    ]
+
+
+def check_state_shape(owner: str, state: Shaped, wires: int) -> None:
+    """A statevector, or if it has two axes of one length, a density matrix."""
+    is_square = len(state.shape) == 2 and state.shape[0] == state.shape[1]
+    check_shape(owner, state, (2**wires,) * (1 + is_square), wires)
 
 
 def nearer_unitary(matrices: jax.Array, diagonal: bool) -> jax.Array:

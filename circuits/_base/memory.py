@@ -84,6 +84,20 @@ def check_fits(
         )
 
 
+def check_density_fits(
+    qubits: int, outcomes: int, dtype: DTypeLike, count: int, purpose: str
+) -> None:
+    """Each outcome of a measurement that is kept doubles a density matrix."""
+    needed = count * np.dtype(dtype).itemsize << 2 * qubits + outcomes
+    if needed > (available := available_bytes()):
+        kept = f", with {outcomes} measured outcomes kept at once," * bool(outcomes)
+        raise MemoryError(
+            f"{purpose} needs {_readable(needed)}, for {count} density matrices of {qubits} qubits"
+            f"{kept} in {np.dtype(dtype)}, but {_readable(available)} are available. Use fewer "
+            f"qubits{' or outcomes' * bool(outcomes)}, or float32 angles and rates."
+        )
+
+
 @contextlib.contextmanager
 def explaining_exhaustion(qubits: int) -> Iterator[None]:
     """A call can pass `check_fits` and still fail, since other arrays take memory too."""

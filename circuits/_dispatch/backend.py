@@ -101,7 +101,7 @@ class Backend:
             in_place = kernel.in_place and kernel.carries_tangents
         else:
             in_place = kernel.in_place or self.insisted
-        if in_place:
+        if in_place and (kernel.undoes_channels or not load.has_channels):
             return load.states + load.costates, 0
         return memory_needed(xla_for(platform).tuning, load, self.measured)
 

@@ -7,8 +7,9 @@ before any `vmap`.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,25 +23,38 @@ from .._base.arrays import count_samples
 from .._base.indexing import qubits_of
 from .._kernel.interface import Arrays, GateSpec, Kernel, PaddedPlan
 from .backend import Backend, Load
+from .choices import Choices, Chosen, for_channels
 from .plans import NO_PLAN, PackedPlans, PlanIndex, for_tangents
 from .primitive import Axes, define_primitive, fold_batch, like, one_row
 
 _Shape = tuple[int, ...]
+Gates = GateSpec | PackedPlans | Chosen
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
     backend: Backend = dataclasses.field(repr=False)
     qubits: int
-    gates: GateSpec | PlanIndex = dataclasses.field(repr=False)
+    gates: GateSpec | PlanIndex | Choices = dataclasses.field(repr=False)
     to_start: bool = False
     parts: int = 1
 
     def jets(self, arrays: Sequence[PyTree]) -> list[Sequence[PyTree]]:
         return [arrays[i : i + self.parts] for i in range(0, len(arrays), self.parts)]
 
-    def gates_for(self, kernel: Kernel, plans: jax.Array) -> GateSpec | PaddedPlan:
-        return self.gates.read(kernel, plans) if isinstance(self.gates, PlanIndex) else self.gates
+    def run(
+        self,
+        kernel: Kernel,
+        plans: jax.Array,
+        call: Callable[[Kernel, GateSpec | PaddedPlan], Arrays],
+    ) -> Arrays:
+        """`call`, with a kernel that can do it, and the gates in that kernel's form."""
+        kernel = kernel if self.parts == 1 else for_tangents(kernel)
+        if isinstance(self.gates, Choices):
+            kernel = for_channels(kernel)
+            return self.gates.run(kernel, plans[0], functools.partial(call, kernel))
+        is_packed = isinstance(self.gates, PlanIndex)
+        return call(kernel, self.gates.read(kernel, plans) if is_packed else self.gates)
 
     def check_fits(
         self, entries: ShapedArray, states: Sequence[_Shape], costates: Sequence[_Shape] = ()
@@ -58,6 +72,7 @@ class _Call:
             order=self.parts.bit_length() - 1,
             entries=entries.shape[1],
             blocks=self.gates.blocks if isinstance(self.gates, GateSpec) else None,
+            has_channels=isinstance(self.gates, Choices),
         )
         if samples > 1:
             purpose = f"A batch of {'gradients' if costates else 'states'}"
@@ -75,10 +90,12 @@ def _forward_shapes(_: ShapedArray, *operands: ShapedArray, call: _Call) -> list
 
 
 def _forward(kernel: Kernel, plans: jax.Array, *operands: jax.Array, call: _Call) -> Arrays:
-    if call.parts == 1:
-        return [kernel.forward(call.gates_for(kernel, plans), *operands)]
-    kernel, entries, states = for_tangents(kernel), operands[: call.parts], operands[call.parts :]
-    return kernel.forward_tangents(call.gates_for(kernel, plans), entries, states)
+    def forward(kernel: Kernel, gates: GateSpec | PaddedPlan) -> Arrays:
+        if call.parts == 1:
+            return [kernel.forward(gates, *operands)]
+        return kernel.forward_tangents(gates, operands[: call.parts], operands[call.parts :])
+
+    return call.run(kernel, plans, forward)
 
 
 def _forward_batch(
@@ -120,10 +137,12 @@ def _backward_shapes(_: ShapedArray, *operands: ShapedArray, call: _Call) -> lis
 
 
 def _backward(kernel: Kernel, plans: jax.Array, *operands: jax.Array, call: _Call) -> Arrays:
-    if call.parts == 1:
-        return kernel.backward(call.gates_for(kernel, plans), call.to_start, *operands)
-    kernel, jets = for_tangents(kernel), call.jets(operands)
-    return kernel.backward_tangents(call.gates_for(kernel, plans), call.to_start, *jets)
+    def backward(kernel: Kernel, gates: GateSpec | PaddedPlan) -> Arrays:
+        if call.parts == 1:
+            return kernel.backward(gates, call.to_start, *operands)
+        return kernel.backward_tangents(gates, call.to_start, *call.jets(operands))
+
+    return call.run(kernel, plans, backward)
 
 
 def _backward_batch(
@@ -166,11 +185,17 @@ def _bind(
     primitive: Primitive,
     backend: Backend,
     qubits: int,
-    gates: GateSpec | PackedPlans,
+    gates: Gates,
     vectors: Arrays,
     to_start: bool = False,
 ) -> Arrays:
-    known, plans = (gates, NO_PLAN) if isinstance(gates, GateSpec) else (gates.index, gates.data)
+    known: GateSpec | PlanIndex | Choices
+    if isinstance(gates, Chosen):
+        known, plans = gates.choices, gates.number.reshape(1)
+    elif isinstance(gates, PackedPlans):
+        known, plans = gates.index, gates.data
+    else:
+        known, plans = gates, NO_PLAN
     call = _Call(backend, qubits, known, to_start)
     return [x.reshape(-1) for x in primitive.bind(plans, *map(one_row, vectors), call=call)]
 
@@ -178,7 +203,7 @@ def _bind(
 def apply_gates(
     backend: Backend,
     qubits: int,
-    gates: GateSpec | PackedPlans,
+    gates: Gates,
     entries: jax.Array,
     state: jax.Array | None,
 ) -> jax.Array:
@@ -187,8 +212,6 @@ def apply_gates(
     return _bind(_forward_p, backend, qubits, gates, vectors)[0]
 
 
-def undo_gates(
-    backend: Backend, gates: GateSpec | PackedPlans, to_start: bool, *vectors: jax.Array
-) -> Arrays:
+def undo_gates(backend: Backend, gates: Gates, to_start: bool, *vectors: jax.Array) -> Arrays:
     """`Kernel.backward`, for the entries and one flat state and costate."""
     return _bind(_backward_p, backend, qubits_of(vectors[1]), gates, vectors, to_start)

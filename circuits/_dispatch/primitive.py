@@ -34,7 +34,7 @@ class _Call(Protocol):
 def define_primitive(
     name: str, shapes: Rule, lower: Rule, batch: Rule, multiple_results: bool = False
 ) -> Primitive:
-    """Its first operand is `NO_PLAN`, or the data of some `PackedPlans`.
+    """Its first operand is `NO_PLAN`, the data of some `PackedPlans`, or a `Chosen` number.
 
     `lower` takes a `Kernel` before the operands, and `batch` the axes of all but the first.
     """

@@ -10,7 +10,9 @@ from .._base.arrays import Numbers
 from .._base.checks import Wires, check_angles, check_wires_exist, is_integer
 from .diagram import draw
 from .gate import Gate, Gates, join
+from .noise_model import NoiseRule, with_noise
 from .parameters import Parameters
+from .table import Takes
 
 
 class _Printer(Protocol):
@@ -27,7 +29,7 @@ class Circuit:
     the gates: pass it to `expval`, `probs` or `measure` to run it.
 
     A circuit is immutable, and is a JAX pytree, so it can be an argument of `jit` or `grad`. Its
-    leaves are its angles, matrices, prepared states and pulse parameters.
+    leaves are its angles, matrices, noise rates, prepared states and pulse parameters.
     """
 
     __slots__ = ("_gates", "_num_wires")
@@ -89,7 +91,7 @@ class Circuit:
         is_single = numbers.spread(jax.tree.map(lambda x: jnp.finfo(x.dtype).bits < 64, numbers))
         single = jnp.complex64 if jnp.iscomplexobj(flat) else jnp.float32
         for op in self._gates._operations:
-            if op.matrix_size and not op.type.prepares:
+            if op.type.takes in (Takes.MATRIX, Takes.DIAGONAL):
                 side = 2 ** len(op.wires)
                 shape = (side,) if op.matrix_size == side else (side, side)
                 matrix = flat[start : start + op.matrix_size].reshape(shape)
@@ -107,6 +109,11 @@ class Circuit:
             )
         rebound = Gate(gates._operations, Parameters([values]), gates._matrices, gates._payloads)
         return Circuit.tree_unflatten(self._num_wires, [rebound])
+
+    def with_noise(self, rule: NoiseRule) -> "Circuit":
+        """A copy in which each of `gates` is followed by `rule(gate)`: a channel, a list of them,
+        or `None`. The noise of a gate under `When` acts only when that gate does."""
+        return Circuit(self._num_wires, with_noise(self._gates, rule))
 
     def inverse(self) -> "Circuit":
         """The circuit that undoes this one."""

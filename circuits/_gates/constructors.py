@@ -49,7 +49,7 @@ def _gate(row: GateType, angles: Sequence[ArrayLike], wires: Wires, option: Opti
     return Gate((operation,), Parameters([_one_angle(row.name, angle) for angle in angles]))
 
 
-def _some_wires(name: str, wires: Wires, most: int | None = None) -> tuple[int, ...]:
+def some_wires(name: str, wires: Wires, most: int | None = None) -> tuple[int, ...]:
     checked = check_wires(name, wires)
     if not checked:
         raise ValueError(f"{name} got no wires. Give it at least one.")
@@ -59,6 +59,15 @@ def _some_wires(name: str, wires: Wires, most: int | None = None) -> tuple[int, 
             "Write it as smaller gates, or use .controlled() for its controls."
         )
     return checked
+
+
+def check_word(name: str, word: object, count: int) -> str:
+    if not isinstance(word, str) or len(word) != count or set(word) - set("IXYZ"):
+        raise ValueError(
+            f"{name} got the word {word!r}. Give one of I, X, Y and Z for each of its "
+            f"{count} wires."
+        )
+    return word
 
 
 def _constructor(row: GateType) -> Callable[..., Gate]:
@@ -174,27 +183,18 @@ def GlobalPhase(phi: ArrayLike, wires: Wires = ()) -> Gate:
 
 def MultiRZ(theta: ArrayLike, wires: Wires) -> Gate:
     """`exp(-i theta Z...Z / 2)`, on any number of wires."""
-    return _gate(GATES["MultiRZ"], [theta], _some_wires("MultiRZ", wires))
+    return _gate(GATES["MultiRZ"], [theta], some_wires("MultiRZ", wires))
 
 
 def PauliRot(theta: ArrayLike, pauli_word: str, wires: Wires) -> Gate:
     """`exp(-i theta P / 2)`, where `P` has a letter for each wire, as in `"XIZ"`."""
-    wires = _some_wires("PauliRot", wires)
-    if (
-        not isinstance(pauli_word, str)
-        or len(pauli_word) != len(wires)
-        or set(pauli_word) - set("IXYZ")
-    ):
-        raise ValueError(
-            f"PauliRot got the word {pauli_word!r}. Give one of I, X, Y and Z for each of its "
-            f"{len(wires)} wires."
-        )
-    return _gate(GATES["PauliRot"], [theta], wires, pauli_word)
+    wires = some_wires("PauliRot", wires)
+    return _gate(GATES["PauliRot"], [theta], wires, check_word("PauliRot", pauli_word, len(wires)))
 
 
 def PCPhase(phi: ArrayLike, dim: int, wires: Wires) -> Gate:
     """`exp(i phi)` on the first `dim` basis states of the wires, and `exp(-i phi)` on the rest."""
-    wires = _some_wires("PCPhase", wires)
+    wires = some_wires("PCPhase", wires)
     if not is_integer(dim) or not 0 <= dim <= 2 ** len(wires):
         raise ValueError(f"PCPhase got dim={dim!r}. Give an integer from 0 to {2 ** len(wires)}.")
     return _gate(GATES["PCPhase"], [phi], wires, int(dim))
@@ -202,7 +202,7 @@ def PCPhase(phi: ArrayLike, dim: int, wires: Wires) -> Gate:
 
 def MultiControlledX(wires: Wires, control_values: Sequence[int] | None = None) -> Gate:
     """X on the last wire, where the others hold `control_values`, which default to all ones."""
-    wires = _some_wires("MultiControlledX", wires)
+    wires = some_wires("MultiControlledX", wires)
     count = len(wires) - 1
     values = [1] * count if control_values is None else control_values
     return _gate(GATES["MultiControlledX"], [], wires, check_bits("Control values", values, count))
@@ -210,7 +210,7 @@ def MultiControlledX(wires: Wires, control_values: Sequence[int] | None = None) 
 
 def _matrix_gate(row: GateType, matrix: Numbers, wires: Wires) -> Gate:
     name, diagonal = row.name, row.takes is Takes.DIAGONAL
-    wires = _some_wires(name, wires, MAX_DIAGONAL_WIRES if diagonal else MAX_MATRIX_WIRES)
+    wires = some_wires(name, wires, MAX_DIAGONAL_WIRES if diagonal else MAX_MATRIX_WIRES)
     matrix = as_own_array(matrix)
     check_shape(f"The matrix of {name}", matrix, (2 ** len(wires),) * (2 - diagonal), len(wires))
     if not is_traced(matrix):
@@ -231,7 +231,7 @@ def DiagonalQubitUnitary(D: Numbers, wires: Wires) -> Gate:
 
 def BasisState(state: Numbers, wires: Wires) -> Gate:
     """Starts each wire in 0 or 1. It must come before any other gate on those wires."""
-    wires = _some_wires("BasisState", wires)
+    wires = some_wires("BasisState", wires)
     if not any_traced(state):
         bits = check_bits("The bits of BasisState", state, len(wires))
         return Gate([Operation(GATES["BasisState"], wires, bits)])
@@ -245,7 +245,7 @@ def BasisState(state: Numbers, wires: Wires) -> Gate:
 
 def StatePrep(state: Numbers, wires: Wires) -> Gate:
     """Starts the wires in a normalised state, which may be trained. It must come first on them."""
-    wires = _some_wires("StatePrep", wires)
+    wires = some_wires("StatePrep", wires)
     state = as_own_array(state)
     check_shape("The state of StatePrep", state, (2 ** len(wires),), len(wires))
     if not is_traced(state):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -12,6 +12,10 @@ from adjoint._trees import PyTree
 from .._base.checks import Wires, check_bits, check_wires
 from .parameters import Parameters
 from .table import GateType, Option, Takes
+
+DISSIPATIVE = "dissipative"
+"""The option of an `Evolve` that has dissipators."""
+_CHANNELS = Takes.RATES, Takes.KRAUS, Takes.COLLAPSE
 
 
 class Operation(NamedTuple):
@@ -23,6 +27,26 @@ class Operation(NamedTuple):
     """A Pauli word, a dimension or some bits, for the types that need one."""
     controls: tuple[tuple[int, int], ...] = ()
     inverted: bool = False
+    conditions: tuple[tuple[Any, int], ...] = ()
+    """The outcomes that it needs, with their values. Once placed, wires stand for them."""
+
+    @property
+    def is_unitary(self) -> bool:
+        return self.type.takes not in _CHANNELS and self.option != DISSIPATIVE
+
+    @property
+    def outcome(self) -> str | None:
+        """The name of a measurement's result."""
+        return self._measurement[0]
+
+    @property
+    def postselect(self) -> int | None:
+        return self._measurement[1]
+
+    @property
+    def _measurement(self) -> tuple[Any, ...]:
+        measures = self.type.takes is Takes.COLLAPSE and isinstance(self.option, tuple)
+        return cast(tuple, self.option) if measures else (None, None)
 
     @property
     def all_wires(self) -> tuple[int, ...]:
@@ -37,7 +61,9 @@ class Operation(NamedTuple):
             return 2 ** len(self.wires)
         if self.type.takes is Takes.BITS and self.option is None:
             return 4 * len(self.wires)
-        return 0
+        if self.type.takes is Takes.KRAUS:
+            return cast(int, self.option) * 4 ** len(self.wires)
+        return len(self.type.rates)
 
 
 class Operations(tuple[Operation, ...]):
@@ -52,6 +78,11 @@ class Operations(tuple[Operation, ...]):
     def has_functions(self) -> bool:
         """Whether a user's function gives any gate's matrix, or its pulse."""
         return any(op.type.matrix is not None or op.type.takes is Takes.PULSE for op in self)
+
+    @functools.cached_property
+    def are_unitary(self) -> bool:
+        """Whether they keep a state pure, and depend on no measurement."""
+        return all(op.is_unitary and not op.conditions for op in self)
 
     @functools.cached_property
     def angle_count(self) -> int:
@@ -109,15 +140,26 @@ class Gate:
         return tuple(value for _, value in self._only("control_values").controls)
 
     @property
+    def conditions(self) -> dict[str, int]:
+        """The outcomes that `When` made it depend on, with the value that each must have."""
+        return dict(self._only("conditions").conditions)
+
+    @property
     def parameters(self) -> tuple[PyTree, ...]:
         """The arguments that it was made with, apart from its wires.
 
         The angles come first, and then any Pauli word, dimension, bits, matrix or state. For
-        `Evolve`, these are its two times.
+        `Evolve`, these are its two times. A channel's rates are here, and are not angles.
         """
         op = self._only("parameters")
         if op.type.takes is Takes.PULSE:
             return self._payloads[0].t0, self._payloads[0].t1
+        if op.type.takes is Takes.RATES:
+            return (*([] if op.option is None else [op.option]), *self._matrices.values().real)
+        if op.type.takes is Takes.KRAUS:
+            return (self._matrices.values().reshape(-1, *[2 ** len(op.wires)] * 2),)
+        if op.outcome is not None:
+            return op.outcome, op.postselect
         given = [*self._angles.values(), *self._payloads]
         if op.matrix_size:
             numbers, side = self._matrices.values(), 2 ** len(op.wires)
@@ -146,7 +188,7 @@ class Gate:
 
     def inverse(self) -> "Gate":
         """The inverse gate, like `qml.adjoint`. Its angles keep their signs."""
-        self._refuse_preparations("inverted")
+        self._require_unitary("inverted")
         operations = self._operations
         return Gate(
             [op._replace(inverted=not op.inverted) for op in reversed(operations)],
@@ -157,7 +199,7 @@ class Gate:
 
     def controlled(self, wires: Wires, values: Sequence[int] | None = None) -> "Gate":
         """Like `qml.ctrl`: the gate acts only where `wires` hold `values`, by default all ones."""
-        self._refuse_preparations("controlled")
+        self._require_unitary("controlled")
         wires = check_wires("A control", wires)
         values = check_bits(
             "Control values", [1] * len(wires) if values is None else values, len(wires)
@@ -179,6 +221,15 @@ class Gate:
         pairs = zip(carriers, self._payloads, strict=True)
         return [(op, payload) for op, payload in pairs if op.type.takes is kind]
 
+    def _require_unitary(self, verb: str) -> None:
+        self._refuse_preparations(verb)
+        for op in self._operations:
+            if not op.is_unitary:
+                raise ValueError(
+                    f"{described(op)} is not unitary, so it cannot be {verb}. Do that to the "
+                    "gates alone, and add noise and measurements afterwards."
+                )
+
     def _refuse_preparations(self, verb: str) -> None:
         for op in self._operations:
             if op.type.prepares:
@@ -197,6 +248,13 @@ class _HoldsGates(Protocol):
 Gates: TypeAlias = Gate | _HoldsGates | Iterable["Gates"]
 
 _EMPTY = Parameters()
+
+
+def described(op: Operation) -> str:
+    """For an error about an operation that is not a plain gate."""
+    if op.option == DISSIPATIVE:
+        return f"{op.type.name} with dissipators"
+    return f"{op.type.name} under When" if op.is_unitary and op.conditions else op.type.name
 
 
 def _runs_reversed(lengths: list[int]) -> np.ndarray:

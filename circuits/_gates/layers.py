@@ -9,8 +9,9 @@ import numpy as np
 
 from adjoint._trees import PyTree
 
-from .._base.arrays import Numbers, as_array, to_leaf
+from .._base.arrays import Numbers, as_array, is_traced, to_leaf
 from .._base.checks import Wires, check_angles, is_integer, listed
+from .channels import check_known_rates
 from .gate import Gate, Gates, join
 from .parameters import Parameters
 from .rounded_inputs import check_rounding
@@ -23,7 +24,8 @@ def layer(
 
     Each entry of `wires` is a wire, or a tuple of wires for a gate such as `CNOT`. `angles` has an
     angle for each entry, or a row of angles if the gate takes several. A single number is used for
-    every entry. This traces much faster than making the gates one by one.
+    every entry. For a channel, they are its rates. This traces much faster than making the gates
+    one by one.
     """
     if not callable(gate):
         raise TypeError(
@@ -42,20 +44,27 @@ def layer(
             f"layer got angles of shape {values.shape} for {len(places)} gates. Give one angle "
             "or one row for each gate, and use repeat() for several layers."
         )
-    markers = [0.5 + i for i in range(values.shape[1] if values.ndim == 2 else 1)]
+    # These are valid rates too, for every channel.
+    markers = [0.25 + i / 64 for i in range(values.shape[1] if values.ndim == 2 else 1)]
     gates = [gate(*markers, wires=place) for place in places]
-    if not all(_holds_exactly(one, markers) for one in gates):
-        raise ValueError(
-            "The function given to layer must hand its angles to one gate, unchanged. "
-            "Transform the array of angles first, or use repeat()."
-        )
-    shape = join([Gate(one._operations, None, one._matrices, one._payloads) for one in gates])
-    return Gate(shape._operations, Parameters([values]), shape._matrices, shape._payloads)
+    if all(_holds_exactly(one, "_angles", markers) for one in gates):
+        shape = join([Gate(one._operations, None, one._matrices, one._payloads) for one in gates])
+        return Gate(shape._operations, Parameters([values]), shape._matrices, shape._payloads)
+    if all(
+        _holds_exactly(one, "_matrices", markers) and len(one._operations) == 1 for one in gates
+    ):
+        for one, row in zip(gates, () if is_traced(values) else np.asarray(values), strict=False):
+            check_known_rates(one._operations[0].type, list(row.reshape(-1, 1)))
+        return Gate([one._operations[0] for one in gates], matrices=Parameters([values]))
+    raise ValueError(
+        "The function given to layer must hand its angles to one gate, unchanged. "
+        "Transform the array of angles first, or use repeat()."
+    )
 
 
-def _holds_exactly(gate: object, markers: list[float]) -> bool:
+def _holds_exactly(gate: object, numbers: str, markers: list[float]) -> bool:
     """By identity: a function such as `abs` changes some angles, and not others."""
-    pieces = gate._angles.pieces if isinstance(gate, Gate) else ()
+    pieces = getattr(gate, numbers).pieces if isinstance(gate, Gate) else ()
     return list(map(id, pieces)) == list(map(id, markers))
 
 

@@ -132,6 +132,19 @@ class Parameters:
     def reordered(self, positions: np.ndarray) -> "Parameters":
         return Parameters(self.pieces, self.order[positions])
 
+    def without_repeats(self) -> "Parameters":
+        """With one piece for all the uses of a traced value, since each piece is compiled."""
+        uses: dict[int, list[int]] = {}
+        for number, piece in enumerate(self.pieces):
+            uses.setdefault(id(piece) if is_traced(piece) else ~number, []).append(number)
+        starts = np.cumsum([0, *map(_size, self.pieces)])
+        pieces, places = [], [np.zeros(0, int)]
+        for own in uses.values():
+            piece = self.pieces[own[0]]
+            pieces.append(jax.lax.broadcast(piece, (len(own),)) if len(own) > 1 else piece)
+            places.append(np.add.outer(starts[own], np.arange(_size(piece))).ravel())
+        return Parameters(pieces, np.argsort(np.concatenate(places))[self.order])
+
     def unstacked(self, rounds: int) -> "Parameters":
         """Read pieces that have gained a leading axis of `rounds` as one round after another."""
         if not self.pieces:

@@ -24,7 +24,7 @@ class Kind(enum.IntEnum):
 
 
 class Form(enum.IntEnum):
-    """What a 2x2 matrix is known to be, for every value of its angle."""
+    """What a matrix is known to be, for every value of its angle or rates."""
 
     GENERAL = 0
     SPECIAL = 1
@@ -33,6 +33,12 @@ class Form(enum.IntEnum):
     """A rotation about Y."""
     IMAGINARY = 3
     """A rotation about X."""
+    CHANNEL = 4
+    """From here on, the matrix is dense and not unitary. This one is undone by its inverse."""
+    CROSSED = 5
+    """Such a channel that is real, of side 4, and zero off its two diagonals."""
+    RESTORED = 6
+    """A channel that is not undone: the backward pass is given the state before it."""
 
 
 class Part(NamedTuple):

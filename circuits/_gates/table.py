@@ -8,13 +8,13 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jax.typing import ArrayLike
 
 from .parts import Form, Part, cnot, fixed, fixed_phase, flip, phases, rotation
 
-Option: TypeAlias = str | int | tuple[int, ...] | None
+Option: TypeAlias = str | int | tuple[Any, ...] | None
 
 
 class Takes(enum.Enum):
@@ -27,6 +27,30 @@ class Takes(enum.Enum):
     """Its option if they are known, and otherwise a matrix for each wire."""
     STATE = enum.auto()
     PULSE = enum.auto()
+    RATES = enum.auto()
+    KRAUS = enum.auto()
+    """Kraus matrices. Its option is their count."""
+    COLLAPSE = enum.auto()
+    """No numbers: it is a reset, or a measurement, whose option is its name and postselection."""
+
+
+class Mixing(NamedTuple):
+    """What a channel does to one wire's density matrix."""
+
+    up: ArrayLike
+    down: ArrayLike
+    """The shares of the populations that go from 0 to 1, and from 1 to 0."""
+    keep: ArrayLike
+    swap: ArrayLike = 0
+    """Each coherence becomes `keep` times itself, plus `swap` times the other."""
+
+
+class Rule(NamedTuple):
+    """The range of the rate at `place`, which may depend on the rates before it."""
+
+    holds: Callable[..., Any]
+    allowed: str
+    place: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +74,10 @@ class GateType:
     """Each wire's text in a diagram, from the gate's `text` and that wire's `option`."""
     note: str = ""
     """Follows its angles in a diagram, and shows its option."""
+    rates: tuple[str, ...] = ()
+    """A channel's rates are kept among its gate's `matrices`, so that they are not angles."""
+    mixing: Callable[..., Mixing] | None = None
+    rules: tuple[Rule, ...] = ()
 
     @property
     def prepares(self) -> bool:
@@ -114,20 +142,26 @@ def _double_with_phase(sign: int) -> list[Part]:
     return [_DOUBLE, _global_phase(sign / 2), *spared]
 
 
-def _pauli_rotation(count: int, word: str) -> list[Part]:
-    """Clifford gates turn the word into one letter, so that no wide matrix is ever built."""
+def pauli_frame(count: int, word: str) -> tuple[list[Part], int, str]:
+    """Clifford gates that turn a word into one letter. Then its wire, and which of X, Z and I."""
     z_wires = [wire for wire in range(count) if word[wire] == "Z"]
-    flipped = [wire for wire in range(count) if word[wire] in "XY"]
-    if flipped:
+    if flipped := [wire for wire in range(count) if word[wire] in "XY"]:
         pivot, *others = flipped
         frame = [fixed_phase(-1j, wire) for wire in flipped if word[wire] == "Y"]
         frame += [_cz(pivot, wire) for wire in z_wires] + [cnot(pivot, wire) for wire in others]
-        core = rotation("X", pivot)
-    elif len(z_wires) >= 2:
-        frame = [cnot(wire, z_wires[-1]) for wire in z_wires[:-2]]
-        core = phases([-1, 1, 1, -1], *z_wires[-2:], scale=0.5)
+        return frame, pivot, "X"
+    if z_wires:
+        return [cnot(wire, z_wires[-1]) for wire in z_wires[:-1]], z_wires[-1], "Z"
+    return [], 0, "I"
+
+
+def _pauli_rotation(count: int, word: str) -> list[Part]:
+    """A rotation about one letter, in the word's frame, so that no wide matrix is ever built."""
+    frame, pivot, letter = pauli_frame(count, word)
+    if letter == "Z" and frame:  # one diagonal takes the place of the last CNOT too
+        core = phases([-1, 1, 1, -1], frame.pop().controls[0][0], pivot, scale=0.5)
     else:
-        frame, core = [], _rz(*z_wires) if z_wires else _global_phase(-0.5)
+        core = {"X": rotation("X", pivot), "Z": _rz(pivot), "I": _global_phase(-0.5)}[letter]
     return [*frame, core, *(part.inverse() for part in reversed(frame))]
 
 

@@ -57,6 +57,8 @@ class Kernel(abc.ABC):
     """Whether gates overwrite a state, with no second copy."""
     carries_tangents: ClassVar[bool] = False
     """Whether `forward_tangents` and `backward_tangents` work. If not, XLA takes the tangents."""
+    undoes_channels: ClassVar[bool] = False
+    """Whether it takes blocks that are not unitary. If not, XLA runs density matrices."""
 
     @abc.abstractmethod
     def forward(
@@ -104,6 +106,13 @@ class Kernel(abc.ABC):
         The entries will be padded to `room` columns. Their cotangent is zero in the padding.
         """
         return None
+
+    def plan_choices(self, runs: Sequence[GateSpec]) -> Sequence[PaddedPlan | None]:
+        """Plans for runs of which a loop picks one in each round, or `None` to have one compiled.
+
+        They have as many entries each. Those whose plans have the same shapes share their code.
+        """
+        return [None] * len(runs)
 
     def plan_words(
         self, words: Sequence[Word], qubits: int, dtype: np.dtype, room: int

@@ -1,7 +1,8 @@
 """The things that can be asked of a circuit's final state."""
 
 import abc
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import equinox as eqx
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._base.arrays import Array, Numbers, take
+from .._base.arrays import Array, Numbers, add_up, take
+from .._base.bits import packed
 from .._base.checks import (
     MOST_DRIFT,
     Fault,
     Wires,
+    check_outcome_names,
     check_shape,
     check_wires,
     check_wires_exist,
@@ -59,6 +62,19 @@ class Measurement(eqx.Module):
     def _faults(self) -> list[Fault]:
         return []
 
+    @property
+    def _outcomes(self) -> tuple[str, ...]:
+        """Those that it reads, of measurements in mid-circuit."""
+        return ()
+
+    def _coherent_wires(self, qubits: int) -> Sequence[int]:
+        """The wires on which it may depend on more than the probabilities of 0 and 1."""
+        return range(qubits)
+
+    def _placed(self, qubits: int, outcomes: Mapping[str, int]) -> "Measurement":
+        """For a register that has more wires than the circuit, and `outcomes` on these."""
+        return self
+
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         raise TypeError(f"{type(self).__name__} has no exact value. Give it shots.")
 
@@ -100,6 +116,9 @@ class _OfObservable(Measurement):
     def _faults(self) -> list[Fault]:
         return self.observable._faults()
 
+    def _coherent_wires(self, qubits: int) -> Sequence[int]:
+        return self.observable._off_diagonal_wires
+
 
 class Expval(_OfObservable):
     """For `measure`: the expectation value of an observable, as `expval` returns it."""
@@ -107,7 +126,7 @@ class Expval(_OfObservable):
     __init__ = _OfObservable.__init__
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
-        return register.inner(state, self.observable._apply(register, state)).real
+        return register.mean(state, self.observable._apply(register, state)).real
 
     def _drawn(self, register: Register, key: jax.Array, state: jax.Array) -> Result:
         values = draw_unbiased(self.observable, register, key, self._total_shots, state)
@@ -126,17 +145,19 @@ class Var(_OfObservable):
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         image = self.observable._apply(register, state)
-        mean = register.inner(state, image).real
+        mean = register.mean(state, image).real
         # The norm of the deviation keeps the digits that <A²> - <A>² loses near an eigenstate.
         deviation = image - mean * state
         spread = register.inner(deviation, deviation).real
-        if not self.observable._hermitian_by_form():
-            # The same value, but with no slope toward non-Hermitian matrices: a gradient step
-            # then keeps a trained matrix Hermitian.
+        if register.is_mixed or not self.observable._hermitian_by_form():
+            # This form holds for a mixed state too. It has no slope toward non-Hermitian matrices,
+            # so a gradient step keeps a trained matrix Hermitian.
             twice = self.observable._apply(register, deviation) - mean * deviation
-            spread = jax.lax.stop_gradient(spread) + _slope(register.inner(state, twice).real)
+            second = register.mean(state, twice).real
+            value = jnp.maximum(second, 0) if register.is_mixed else spread
+            spread = jax.lax.stop_gradient(value) + _slope(second)
         # The last term gives the derivative of <A²> - <A>² along the state itself.
-        return spread - mean**2 * _slope(register.inner(state, state).real)
+        return spread - mean**2 * _slope(register.mean(state, state).real)
 
     def _drawn(self, register: Register, key: jax.Array, state: jax.Array) -> Result:
         moments = draw_moments(self.observable, register, key, self._total_shots, state)
@@ -147,17 +168,25 @@ class _OfOutcomes(Measurement):
     wires: tuple[int, ...] | None = eqx.field(static=True)
     basis: Observable | None
     shots: Shots | None = eqx.field(static=True)
+    outcomes: tuple[str, ...] = eqx.field(static=True, default=())
 
     def __init__(
         self,
         wires: Wires | None = None,
         *,
         basis: Observable | None = None,
+        outcomes: str | Sequence[str] = (),
         shots: int | Sequence[int] | None = None,
     ) -> None:
         name = type(self).__name__.lower()
         if isinstance(wires, Observable) or (wires is not None and basis is not None):
             raise TypeError(f"{name} takes either wires, or an observable as basis=. Give one.")
+        self.outcomes = check_outcome_names(name, outcomes)
+        if self.outcomes and basis is not None:
+            raise TypeError(
+                f"{name} takes outcomes= beside wires, but not beside basis=. Give one."
+            )
+        wires = () if wires is None and self.outcomes else wires
         self.wires = None if wires is None else check_wires(name, wires)
         self.basis = None if basis is None else _check_observable(name, basis)
         self.shots = None if shots is None and isinstance(self, Probs) else check_shots(shots)
@@ -172,6 +201,22 @@ class _OfOutcomes(Measurement):
 
     def _faults(self) -> list[Fault]:
         return [] if self.basis is None else self.basis._faults()
+
+    @property
+    def _outcomes(self) -> tuple[str, ...]:
+        return self.outcomes
+
+    def _coherent_wires(self, qubits: int) -> Sequence[int]:
+        return () if self.basis is None else self.basis.wires
+
+    def _placed(self, qubits: int, outcomes: Mapping[str, int]) -> Measurement:
+        if self.basis is not None:
+            return self
+        placed = copy.copy(self)
+        # An outcome may be on a wire that is measured too, which `__init__` would refuse.
+        wires = (*self._measured(qubits), *(outcomes[name] for name in self.outcomes))
+        object.__setattr__(placed, "wires", wires)
+        return placed
 
     def _eigenbasis(self, register: Register, dtype: DTypeLike) -> Eigenbasis:
         if self.basis is not None:
@@ -199,7 +244,12 @@ class Probs(_OfOutcomes):
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         basis = self._eigenbasis(register, state.dtype)
-        return register.probabilities(basis.wires, basis.rotate(register, state))
+        wires = list(dict.fromkeys(basis.wires))
+        found = register.probabilities(wires, basis.rotate(register, state))
+        if len(wires) == len(basis.wires):
+            return found
+        bits = [len(wires) - 1 - wires.index(wire) for wire in basis.wires]
+        return add_up(found, packed(np.arange(len(found)), bits), 2 ** len(bits))
 
     def _drawn(self, register: Register, key: jax.Array, state: jax.Array) -> Result:
         return self._for_each_count(
@@ -228,6 +278,13 @@ class Sample(_OfOutcomes):
         return self._for_each_count(jnp.asarray if self.basis is None else basis.eigenvalues, bits)
 
 
+def _no_statevector(name: str, remedy: str) -> str:
+    return (
+        f"{name} needs a statevector, but noise, measurements in mid-circuit or a density matrix "
+        f"as the start make this circuit's state mixed. Use {remedy}."
+    )
+
+
 class State(Measurement):
     """For `measure`: the final statevector, as `state` returns it."""
 
@@ -235,6 +292,9 @@ class State(Measurement):
 
     def _check(self, qubits: int) -> None:
         """Any circuit has one."""
+
+    def _placed(self, qubits: int, outcomes: Mapping[str, int]) -> Measurement:
+        raise ValueError(_no_statevector("state", "density_matrix(circuit, wires)"))
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         # Rounding and a pulse's steps move the norm, and would add up over a user's loop.
@@ -254,6 +314,9 @@ class DensityMatrix(Measurement):
 
     def _check(self, qubits: int) -> None:
         check_wires_exist("density_matrix", self.wires, qubits)
+
+    def _coherent_wires(self, qubits: int) -> Sequence[int]:
+        return self.wires
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         purpose = f"A density matrix on {len(self.wires)} wires"
@@ -275,6 +338,9 @@ class Overlap(Measurement):
 
     def _faults(self) -> list[Fault]:
         return [norm_fault("The target of overlap", self.target)]
+
+    def _placed(self, qubits: int, outcomes: Mapping[str, int]) -> Measurement:
+        raise ValueError(_no_statevector("overlap", "fidelity(circuit, target)"))
 
     def _exact(self, register: Register, state: jax.Array) -> jax.Array:
         return register.inner(jnp.asarray(self.target, state.dtype), state)

@@ -29,7 +29,7 @@ class Eigenbasis(NamedTuple):
 
     def rotate(self, register: Register, state: jax.Array) -> jax.Array:
         for matrix, wires in self.rotations:
-            state = register.apply_matrix(jnp.asarray(matrix), wires, state)
+            state = register.rotate(jnp.asarray(matrix), wires, state)
         return state
 
 
@@ -58,6 +58,11 @@ class Observable(eqx.Module):
     @abc.abstractmethod
     def _faults(self) -> list[Fault]:
         """The checks that it is Hermitian."""
+
+    @property
+    def _off_diagonal_wires(self) -> Sequence[int]:
+        """The wires that it may flip."""
+        return self.wires
 
     def _hermitian_by_form(self) -> bool:
         """Whether it is Hermitian whatever values its leaves take."""

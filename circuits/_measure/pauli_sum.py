@@ -80,6 +80,10 @@ class PauliSum(Observable):
         """The wires that it acts on, in ascending order."""
         return tuple(bits_of(self._words.support))
 
+    @property
+    def _off_diagonal_wires(self) -> Sequence[int]:
+        return bits_of(functools.reduce(operator.or_, (word.x for word in self._words), 0))
+
     def __len__(self) -> int:
         return len(self._words)
 

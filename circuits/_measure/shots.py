@@ -117,7 +117,7 @@ def _draw_words(
         number, matrices = group
         turned = state
         for wire, matrix in zip(rotated, matrices, strict=True):
-            turned = register.apply_matrix(matrix, (wire,), turned)
+            turned = register.rotate(matrix, (wire,), turned)
         bits = register.sample(jax.random.fold_in(key, number), shots, turned)
         own = jnp.where(np.array(groups, int) == number, weights, 0)
         return total + observable._outcomes(_columns(wires, register, bits), own), None

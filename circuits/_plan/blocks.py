@@ -5,9 +5,10 @@ a number of operations that does not grow with the circuit.
 """
 
 import abc
+import enum
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -76,11 +77,42 @@ class Block(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _parts_of(row: GateType, wires: int, option: Option, inverted: bool) -> Sequence[Part]:
+def parts_of(row: GateType, wires: int, option: Option, inverted: bool) -> Sequence[Part]:
     if row.takes is Takes.BITS and option is None:
         return ()
     parts = row.parts(wires, option) if callable(row.parts) else row.parts or ()
     return [part.inverse() for part in reversed(parts)] if inverted else parts
+
+
+def matrix_parts(op: Operation) -> list[Part]:
+    """For a gate whose matrix is given. Traced bits have one of four entries for each wire."""
+    wires = tuple(range(len(op.wires)))
+    if op.type.takes is Takes.BITS:
+        return [Part(Kind.PAIR, (wire,)) for wire in wires]
+    if op.type.takes is Takes.DIAGONAL:
+        return [Part(Kind.DIAGONAL, wires)]
+    return [Part(Kind.PAIR if len(wires) == 1 else Kind.DENSE, wires)]
+
+
+def place(
+    qubits: int,
+    controls: Iterable[tuple[int, int]],
+    part: Part,
+    wires: Sequence[int],
+    first_entry: int,
+    inputs: range,
+) -> Block:
+    """A part of a gate on `wires`, under that gate's `controls`."""
+    top = qubits - 1
+    bits = tuple([top - wires[wire] for wire in part.wires])
+    level = mask_of(top - wires[wire] for wire in part.level) if part.level else 0
+    mask = values = 0
+    for wire, value in (*controls, *[(wires[w], v) for w, v in part.controls]):
+        mask |= 1 << top - wire
+        values |= value << top - wire
+    return Block(
+        part.kind, part.form, bits, mask_of(bits), level, mask, values, first_entry, inputs
+    )
 
 
 class _Matrix(NamedTuple):
@@ -97,17 +129,33 @@ class _Matrix(NamedTuple):
         return self.first_entry + np.arange(self.side ** (2 - self.diagonal))
 
 
-class BlockList(abc.ABC):
+class Undo(enum.Enum):
+    """How the backward pass finds the state before some blocks."""
+
+    ADJOINT = enum.auto()
+    """By their conjugate transposes, since all are unitary."""
+    INVERSE = enum.auto()
+    RESTORED = enum.auto()
+    """It is given that state, in place of the one after them."""
+
+
+class BlockList:
     """Blocks in order, as a back end takes them. Plans are cached by its identity."""
 
     qubits: int
     blocks: list[Block]
-    angle_count: int
-    matrix_count: int
     entry_count: int
+    undo: Undo = Undo.ADJOINT
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_static(cls)
+
+
+class GateBlocks(BlockList, abc.ABC):
+    """Those of a run of gates, with the function from the gates' numbers to their entries."""
+
+    angle_count: int
+    matrix_count: int
 
     @abc.abstractmethod
     def entries(self, angles: jax.Array, matrices: jax.Array) -> jax.Array:
@@ -117,7 +165,7 @@ class BlockList(abc.ABC):
         return []
 
 
-class Blocks(BlockList):
+class Blocks(GateBlocks):
     """Some gates' blocks. Entries are the given matrices, those of users' gates, then parts'."""
 
     def __init__(self, qubits: int, operations: Sequence[Operation], first_gate: int = 0) -> None:
@@ -128,7 +176,7 @@ class Blocks(BlockList):
         self._matrices: list[_Matrix] = []
         self._tables: dict[np.dtype, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         # Constant parts come first, so that the others' angles are often a plain slice.
-        kinds = [_parts_of(op.type, len(op.wires), op.option, op.inverted) for op in operations]
+        kinds = [parts_of(op.type, len(op.wires), op.option, op.inverted) for op in operations]
         constants = {part.constant: part for own in kinds for part in own if part.angle is None}
         self._constant_rows = {constant: row for row, constant in enumerate(constants)}
         self._parts: list[Part] = list(constants.values())
@@ -148,43 +196,17 @@ class Blocks(BlockList):
             if op.type.matrix is not None:
                 self._first_angles[op.type].append(angle)
                 inputs = range(angle, angle + len(op.type.angles))
-                self._add_matrix(gate, op, op.wires, next_of_type[op.type], inputs)
+                self._add_matrices(gate, op, next_of_type[op.type], inputs)
                 next_of_type[op.type] += 4 ** len(op.wires)
             elif size := op.matrix_size:
                 inputs = range(self.angle_count + given, self.angle_count + given + 1)
-                groups = [(w,) for w in op.wires] if op.type.takes is Takes.BITS else [op.wires]
-                for place, wires in enumerate(groups):
-                    self._add_matrix(gate, op, wires, given + 4 * place, inputs)
+                self._add_matrices(gate, op, given, inputs)
                 given += size
             else:
                 for part in parts:
                     self._add_part(op, part, angle)
             angle += len(op.type.angles)
         self.entry_count = self._first_part + 4 * len(self._parts)
-
-    def _place(
-        self, op: Operation, part: Part, wires: Sequence[int], first_entry: int, inputs: range
-    ) -> None:
-        top = self.qubits - 1
-        bits = tuple([top - wires[wire] for wire in part.wires])
-        level = mask_of(top - wires[wire] for wire in part.level) if part.level else 0
-        controls = values = 0
-        for wire, value in (*op.controls, *[(wires[w], v) for w, v in part.controls]):
-            controls |= 1 << top - wire
-            values |= value << top - wire
-        self.blocks.append(
-            Block(
-                part.kind,
-                part.form,
-                bits,
-                mask_of(bits),
-                level,
-                controls,
-                values,
-                first_entry,
-                inputs,
-            )
-        )
 
     def _add_part(self, op: Operation, part: Part, first_angle: int) -> None:
         if part.angle is None:
@@ -194,15 +216,14 @@ class Blocks(BlockList):
             inputs = range(angle, angle + 1)
             self._parts.append(part)
             self._positions.append(angle)
-        self._place(op, part, op.wires, self._first_part + 4 * row, inputs)
+        entry = self._first_part + 4 * row
+        self.blocks.append(place(self.qubits, op.controls, part, op.wires, entry, inputs))
 
-    def _add_matrix(
-        self, gate: int, op: Operation, wires: Sequence[int], first_entry: int, inputs: range
-    ) -> None:
-        diagonal = op.type.takes is Takes.DIAGONAL
-        kind = Kind.DIAGONAL if diagonal else Kind.PAIR if len(wires) == 1 else Kind.DENSE
-        self._matrices.append(_Matrix(gate, op, first_entry, 2 ** len(wires), diagonal))
-        self._place(op, Part(kind, tuple(range(len(wires)))), wires, first_entry, inputs)
+    def _add_matrices(self, gate: int, op: Operation, first_entry: int, inputs: range) -> None:
+        for number, part in enumerate(matrix_parts(op)):
+            entry, diagonal = first_entry + 4 * number, part.kind == Kind.DIAGONAL
+            self._matrices.append(_Matrix(gate, op, entry, 2 ** len(part.wires), diagonal))
+            self.blocks.append(place(self.qubits, op.controls, part, op.wires, entry, inputs))
 
     def entries(self, angles: jax.Array, matrices: jax.Array) -> jax.Array:
         sections = []

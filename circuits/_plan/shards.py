@@ -16,7 +16,7 @@ import numpy as np
 from .._base.bits import bits_of, mask_of
 from .._base.devices import Devices
 from .._gates.parts import Form, Kind
-from .blocks import Block, BlockList
+from .blocks import Block, BlockList, GateBlocks
 from .stages import Footprint, plan_stages
 
 DeviceBits = tuple[int, ...]
@@ -62,10 +62,10 @@ def plan_local_runs(blocks: BlockList, mesh_bits: int) -> list[LocalRun]:
     return runs[::-1]
 
 
-class ShardBlocks(BlockList):
+class ShardBlocks(GateBlocks):
     """A run as one device sees it."""
 
-    def __init__(self, whole: BlockList, run: LocalRun, devices: Devices) -> None:
+    def __init__(self, whole: GateBlocks, run: LocalRun, devices: Devices) -> None:
         self._whole, self._devices = whole, devices
         self.angle_count, self.matrix_count = whole.angle_count, whole.matrix_count
         local = bits_of((1 << whole.qubits) - 1 & ~mask_of(run.device_bits))
@@ -117,6 +117,6 @@ class ShardBlocks(BlockList):
 
 
 @functools.lru_cache(maxsize=64)
-def shard_blocks(blocks: BlockList, devices: Devices) -> Sequence[tuple[DeviceBits, ShardBlocks]]:
+def shard_blocks(blocks: GateBlocks, devices: Devices) -> Sequence[tuple[DeviceBits, ShardBlocks]]:
     runs = plan_local_runs(blocks, devices.bits)
     return [(run.device_bits, ShardBlocks(blocks, run, devices)) for run in runs]

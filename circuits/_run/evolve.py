@@ -1,4 +1,4 @@
-"""`Evolve`: a gate that solves Schrödinger's equation, inside the circuit's own reverse sweep."""
+"""`Evolve`: a gate that solves Schrödinger's or Lindblad's equation, inside the circuit's sweep."""
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -12,17 +12,19 @@ from jax.typing import ArrayLike
 from adjoint._tracing.closures import hoist
 from adjoint._trees import PyTree
 
-from .._base.arrays import Array, as_own_array, to_leaf
-from .._base.checks import any_traced, is_integer
-from .._gates.gate import Gate, Operation
+from .._base.arrays import Array, Numbers, as_own_array, to_leaf
+from .._base.checks import Wires, any_traced, is_integer
+from .._gates.gate import DISSIPATIVE, Gate, Operation
 from .._gates.table import GATES
 from .._measure.observable import Observable
+from .dissipator import Dissipator
 from .piecewise import Piecewise, has_times
-from .pulse import FEWEST_STEPS, Pulse
+from .pulse import FEWEST_STEPS, Pulse, coefficient_names
 from .pulse_precision import rounded_times
 
 Coefficient = Callable[[jax.Array, PyTree], ArrayLike] | Piecewise | float | jax.Array
 Term = tuple[Coefficient, Observable] | Observable
+Jump = tuple[Coefficient, Numbers, Wires]
 
 
 def Evolve(
@@ -31,6 +33,7 @@ def Evolve(
     t1: ArrayLike,
     args: PyTree = None,
     *,
+    dissipators: Iterable[Jump] = (),
     rtol: float | None = None,
     atol: float | None = None,
     max_steps: int = 100_000,
@@ -45,8 +48,11 @@ def Evolve(
         terms: Pairs `(c, H)`. `H` is any observable, and `c` is a real number, a `Piecewise`,
             or a function `c(t, args)`. An observable alone has the coefficient 1. With no
             function among them, the gate is a series for each slice, which is much faster.
-        t0, t1: The times at which it starts and ends, in either order.
+        t0, t1: The times at which it starts and ends, in either order if nothing dissipates.
         args: Any pytree.
+        dissipators: Triples `(rate, L, wires)`, of a coefficient that is never negative, a matrix
+            and the wires that it acts on. The gate then solves Lindblad's equation, in which each
+            adds `rate (L rho L† - (L† L rho + rho L† L) / 2)`. `terms` may then be empty.
         rtol, atol: Their sum bounds the norm of each step's error in the state, or of a whole
             series'. They default to 1e-8 and 0 in double precision, and 1e-5 and 0 in single.
         max_steps: The most steps in each of the two passes. A series counts one for every 8
@@ -54,7 +60,9 @@ def Evolve(
         max_step: The longest step, where a coefficient is a function. Narrow pulses are found
             without it, unless they are inside a callback or a `while_loop`.
     """
-    coefficients, observables = zip(*_pairs(terms), strict=True)
+    jumps = _jumps(dissipators)
+    coefficients, observables = zip(*_pairs(terms, bool(jumps)), *jumps, strict=True)
+    names = coefficient_names(observables)
     _check_controls(rtol, atol, max_steps, max_step)
     arrays, rest = eqx.partition(jax.tree.map(_as_leaf, args, is_leaf=_is_module), eqx.is_array)
 
@@ -66,9 +74,7 @@ def Evolve(
     def varying(t: jax.Array, arrays: PyTree) -> list[jax.Array | None]:
         given = eqx.combine(arrays, rest)
         return [
-            jnp.asarray(to_leaf(_real(f"The coefficient of term {k}", c(t, given))))
-            if callable(c)
-            else None
+            jnp.asarray(to_leaf(_real(names[k], c(t, given)))) if callable(c) else None
             for k, c in enumerate(coefficients)
         ]
 
@@ -76,11 +82,7 @@ def Evolve(
         # Traced now, so that captured values become leaves and equal functions compile once.
         varying=hoist(varying, jax.ShapeDtypeStruct((), jnp.result_type(float)), arrays),
         constants=tuple(
-            None
-            if callable(c)
-            else c
-            if isinstance(c, Piecewise)
-            else _real(f"The coefficient of term {k}", c)
+            None if callable(c) else c if isinstance(c, Piecewise) else _real(names[k], c)
             for k, c in enumerate(coefficients)
         ),
         observables=observables,
@@ -95,13 +97,28 @@ def Evolve(
     for fault in pulse.known_faults():
         fault.raise_if_known()
     wires = tuple(sorted({wire for observable in observables for wire in observable.wires}))
-    return Gate([Operation(GATES["Evolve"], wires)], payloads=[jax.tree.map(to_leaf, pulse)])
+    operation = Operation(GATES["Evolve"], wires, DISSIPATIVE if jumps else None)
+    return Gate([operation], payloads=[jax.tree.map(to_leaf, pulse)])
 
 
-def _pairs(terms: Iterable[Term] | Observable) -> list[tuple[Coefficient, Observable]]:
+def _jumps(dissipators: Iterable[Jump]) -> list[tuple[Coefficient, Dissipator]]:
+    found = []
+    for k, one in enumerate(dissipators if isinstance(dissipators, Iterable) else [dissipators]):
+        if not (isinstance(one, Sequence) and len(one) == 3) or isinstance(one[1], Observable):
+            raise TypeError(
+                f"Evolve got the dissipator {one!r}. Give a list of triples (rate, matrix, wires), "
+                "such as [(0.1, [[0, 1], [0, 0]], 0)]."
+            )
+        found.append((one[0], Dissipator.of(f"Evolve's dissipator {k}", *one[1:])))
+    return found
+
+
+def _pairs(
+    terms: Iterable[Term] | Observable, may_be_empty: bool
+) -> list[tuple[Coefficient, Observable]]:
     given = list(terms) if isinstance(terms, Iterable) else [terms]
     pairs = [(1.0, term) if isinstance(term, Observable) else term for term in given]
-    checked: Sequence[object] = pairs or [given]
+    checked: Sequence[object] = pairs if pairs or may_be_empty else [given]
     for pair in checked:
         if not (
             isinstance(pair, Sequence)

@@ -14,7 +14,7 @@ from adjoint._parallel import shard
 from adjoint._tracing.varying import vary, varying_axes
 
 from .._base.arrays import Array, is_traced, known_now
-from .._base.checks import Fault, check_shape, norm_fault, poison
+from .._base.checks import Fault, check_state_shape, norm_fault, poison, state_faults
 from .._base.devices import Devices
 from .._dispatch.backend import Backend, Load
 from .._gates.gate import Gate
@@ -24,9 +24,11 @@ from .._measure.padded import Terms
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .gate_run import PaddedBlocks
+from .open_circuit import is_open, prepare_open
 from .pulse import Pulse
 from .repeated import RepeatedGates
 from .segments import run_program
+from .steep_slopes import guard_steep, steepness_of
 
 _Inputs = tuple[Gate | RepeatedGates, Sequence[Measurement], jax.Array | None, jax.Array | None]
 
@@ -51,7 +53,6 @@ def execute(
     """
     gates = program.example if isinstance(program, RepeatedGates) else program
     devices = None if mesh is None else Devices.of(mesh, qubits)
-    local_qubits = qubits - (devices.bits if devices else 0)
     dtype = padded.table.dtype if padded else precision_of(gates, initial_state)
     # A start that is given stays in memory, and steps and shards each take a copy of the state.
     copies = (initial_state is not None) + (gates is not program) + (mesh is not None)
@@ -61,23 +62,48 @@ def execute(
 
     # Inside a user's `shard_map`, this has JAX sum the shared inputs' cotangents after the sweep.
     inputs = program, measurements, initial_state, key
-    axes = varying_axes(inputs)
-    inputs = vary(inputs, axes)
-    state_like = jax.ShapeDtypeStruct((2**local_qubits,), dtype)
-    if axes:
-        state_like = jax.eval_shape(lambda: vary(jnp.zeros(2**local_qubits, dtype), axes))
+    inputs = vary(inputs, varying_axes(inputs))
     wires = tuple(range(qubits))
-    if devices is None or devices.count == 1:
+    if is_open(gates, measurements, initial_state):
+        results, run_faults = _run_open(qubits, inputs, dtype, backend, gradient)
+    elif devices is None or devices.count == 1:
+        state_like = _state_like(qubits, dtype, inputs)
         results, run_faults = run_program(
             Register(wires, backend), state_like, *inputs, gradient=gradient, padded=padded
         )
     else:
+        state_like = _state_like(qubits - devices.bits, dtype, inputs)
         results, run_faults = _on_mesh(
             ShardedRegister(wires, backend, devices), state_like, inputs, gradient
         )
     unchecked = [one for one, flag in zip(inputs[1], checked, strict=True) if not flag]
     faults = _faults(*jax.lax.stop_gradient((gates, unchecked, inputs[2]))) + run_faults
     return poison(results, faults), faults
+
+
+def _state_like(qubits: int, dtype: np.dtype, inputs: _Inputs) -> jax.ShapeDtypeStruct:
+    if axes := varying_axes(inputs):
+        return jax.eval_shape(lambda: vary(jnp.zeros(2**qubits, dtype), axes))
+    return jax.ShapeDtypeStruct((2**qubits,), dtype)
+
+
+def _run_open(
+    qubits: int, inputs: _Inputs, dtype: np.dtype, backend: Backend, gradient: Gradient
+) -> tuple[list[Result], list[Fault]]:
+    register, program, measurements, start, postselect = prepare_open(
+        qubits, *inputs[:3], dtype, backend
+    )
+    results, faults = run_program(
+        register,
+        _state_like(len(register.wires), dtype, inputs),
+        program,
+        [*measurements, *steepness_of(measurements)],
+        start,
+        inputs[3],
+        gradient=gradient,
+        finish=() if postselect is None else (postselect,),
+    )
+    return guard_steep(program, measurements, results), faults
 
 
 def _vectors_for(measurements: Sequence[Measurement]) -> int:
@@ -129,7 +155,8 @@ def check_call(
     """All that can be told from shapes."""
     _check_leaves(gates)
     shards = 1 if backend.mesh is None else backend.mesh.size
-    backend.check_fits(Load(qubits + 1 - shards.bit_length(), dtype), "This circuit")
+    if not is_open(gates, measurements, initial_state):
+        backend.check_fits(Load(qubits + 1 - shards.bit_length(), dtype), "This circuit")
     _check_start(qubits, gates, initial_state)
     for measurement in measurements:
         measurement._check(qubits)
@@ -139,7 +166,7 @@ def check_known_inputs(measurements: Sequence[Measurement], initial_state: Array
     """Inside a traced function, input that is still known can raise, which beats NaN."""
     faults = []
     if initial_state is not None and not is_traced(initial_state):
-        faults.append(norm_fault("initial_state", initial_state))
+        faults += state_faults("initial_state", initial_state)
     for one in measurements:
         if not any(map(is_traced, jax.tree.leaves(one))):
             with known_now():
@@ -151,7 +178,7 @@ def check_known_inputs(measurements: Sequence[Measurement], initial_state: Array
 def _check_start(qubits: int, gates: Gate, initial_state: Array | None) -> None:
     if initial_state is None:
         return
-    check_shape("initial_state", initial_state, (2**qubits,), qubits)
+    check_state_shape("initial_state", initial_state, qubits)
     if prepared := [op.type.name for op in gates._operations if op.type.prepares]:
         raise ValueError(
             f"The circuit starts with {prepared[0]}, and got initial_state too. Drop one."
@@ -188,7 +215,7 @@ def _faults(
 ) -> list[Fault]:
     faults = [fault for measurement in measurements for fault in measurement._faults()]
     if initial_state is not None:
-        faults.append(norm_fault("initial_state", initial_state))
+        faults += state_faults("initial_state", initial_state)
     for _, state in gates._taking(Takes.STATE):
         faults.append(norm_fault("The state of StatePrep", state))
     return faults

@@ -18,7 +18,7 @@ from .._dispatch.gates import apply_gates, undo_gates
 from .._dispatch.plans import PackedPlans
 from .._gates.parameters import Parameters
 from .._kernel.interface import GateSpec
-from .._plan.blocks import BlockList, part_entries
+from .._plan.blocks import GateBlocks, part_entries
 
 _Flat = TypeVar("_Flat", jax.Array, np.ndarray)
 
@@ -26,7 +26,7 @@ _Flat = TypeVar("_Flat", jax.Array, np.ndarray)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PaddedBlocks:
-    """Stands in for a `BlockList` outside `jit`. It is all data, and is already planned."""
+    """Stands in for a `GateBlocks` outside `jit`. It is all data, and is already planned."""
 
     scales: Array
     table: Array
@@ -57,7 +57,7 @@ class GateRun(Segment):
     first_angle: int = eqx.field(static=True)
     first_matrix: int = eqx.field(static=True)
     """`angles` and `matrices` are a whole circuit's. This run's numbers start at these places."""
-    blocks: BlockList | PaddedBlocks
+    blocks: GateBlocks | PaddedBlocks
     dtype: np.dtype = eqx.field(static=True)
     backend: Backend = eqx.field(static=True)
     from_zero: bool = eqx.field(static=True)

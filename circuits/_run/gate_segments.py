@@ -11,10 +11,14 @@ from .._base.checks import Fault
 from .._gates.gate import Gate
 from .._plan.blocks import blocks_of
 from .._plan.shards import shard_blocks, usual_device_bits
+from .._state.mixed_register import MixedRegister
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .exchange import Exchange
 from .gate_run import GateRun, PaddedBlocks
+from .lindblad import mixed_pulse
+from .noisy_numbers import noisy_run
+from .noisy_run import slots_for
 from .repeated import as_repeated, stretches
 
 
@@ -29,14 +33,20 @@ def gate_segments(
     operations, segments, faults = gates._operations, list[Segment](), list[Fault]()
 
     def add_run(start: int, end: int) -> None:
-        before, own = operations[:start], operations[start:end]
-        blocks = padded or blocks_of(
-            len(register.wires), operations if len(own) == len(operations) else own, start
-        )
+        before = operations[:start]
+        own = operations if end - start == len(operations) else operations[start:end]
         angle, matrix = (
             sum(len(op.type.angles) for op in before),
             sum(op.matrix_size for op in before),
         )
+        if isinstance(register, MixedRegister):
+            noisy, checks = noisy_run(
+                register, gates, own, (start, angle, matrix), state_like.dtype
+            )
+            segments.append(noisy)
+            faults.extend(checks)
+            return
+        blocks = padded or blocks_of(len(register.wires), own, start)
         settings = blocks, state_like.dtype, register.backend, from_zero and not segments
         run = GateRun(gates._angles, gates._matrices, angle, matrix, *settings)
         faults.extend(jax.lax.stop_gradient(run).faults())
@@ -53,16 +63,29 @@ def gate_segments(
         if start > done or (from_zero and not segments):
             add_run(done, start)
         if rounds > 1:
-            segment, checks = as_repeated(gates, start, period, rounds).scan(one_round)
+            kept = checkpoints_for(rounds, register, state_like)
+            segment, checks = as_repeated(gates, start, period, rounds).scan(one_round, None, kept)
         else:
             pulse = gates._payloads[sum(op.type.has_payload for op in operations[:start])]
-            segment, checks = pulse.segment(operations[start], register, state_like)
+            if isinstance(register, MixedRegister):
+                segment, checks = mixed_pulse(pulse, operations[start], register, state_like)
+            else:
+                segment, checks = pulse.segment(operations[start], register, state_like)
         segments.append(segment)
         faults.extend(checks)
         done = start + period * rounds
     if done < len(operations) or not segments:
         add_run(done, len(operations))
     return segments, faults
+
+
+def checkpoints_for(
+    rounds: int, register: Register, state_like: jax.ShapeDtypeStruct
+) -> int | None:
+    """A loop on a pure state needs none, since its rounds are undone."""
+    if isinstance(register, MixedRegister):
+        return slots_for(rounds, register, state_like.dtype)
+    return None
 
 
 def _over_devices(register: ShardedRegister, run: GateRun) -> list[Segment]:

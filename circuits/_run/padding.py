@@ -27,6 +27,7 @@ from .._measure.padded import pad_measurements
 from .._plan.blocks import blocks_of
 from .execute import check_call, precision_of
 from .gate_run import PaddedBlocks
+from .open_circuit import is_open
 from .rounding import is_deep
 
 _FEWEST_ROWS = 256
@@ -53,9 +54,12 @@ def pad_call(
     """`None` if the call must be compiled for its own structure.
 
     Pulses, users' gates and traced matrices are JAX functions, and not data. NumPy would gather
-    inputs that are spread over devices. And a kernel may decline any circuit.
+    inputs that are spread over devices. A mixed state has its own plans. And a kernel may decline
+    any circuit.
     """
     if gates._operations.has_functions or not gates._matrices.is_known:
+        return None
+    if is_open(gates, measurements, initial_state):
         return None
     numbers = gates._angles.pieces, gates._matrices.pieces, gates._payloads
     devices = _devices_of((numbers, measurements, initial_state, key))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -23,20 +24,31 @@ from .._gates.gate import Operation
 from .._measure.observable import Observable
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
+from .dissipator import Dissipator
 from .exponential import Exponential, Generator
 from .piecewise import Piecewise, has_times, slice_angles
 from .pulse_precision import resolution_fault, underflow_fault
 
 FEWEST_STEPS = 16
 """Where the Hamiltonian is near zero, steps would grow until they passed over a whole pulse."""
+_TIMES_CHECKED = 129
+
+
+def coefficient_names(terms: Sequence[Observable | Dissipator]) -> list[str]:
+    count = sum(isinstance(term, Observable) for term in terms)
+    names = [f"The coefficient of term {k}" for k in range(count)]
+    return names + [f"The rate of dissipator {k}" for k in range(len(terms) - count)]
 
 
 class Pulse(eqx.Module):
-    """Each term's coefficient is a function in `varying`, or else is among the `constants`."""
+    """Each term's coefficient is a function in `varying`, or else is among the `constants`.
+
+    Dissipators are the last terms, and their rates are their coefficients.
+    """
 
     varying: Hoisted
     constants: tuple[Array | Piecewise | None, ...]
-    observables: tuple[Observable, ...]
+    observables: tuple[Observable | Dissipator, ...]
     t0: Array
     t1: Array
     args: PyTree
@@ -50,7 +62,7 @@ class Pulse(eqx.Module):
         return self.t0, self.t1, self.args, self.constants
 
     def _inputs(self) -> list[tuple[str, Array]]:
-        constants = [(f"The coefficient of term {k}", c) for k, c in enumerate(self.constants)]
+        constants = list(zip(coefficient_names(self.observables), self.constants, strict=True))
         args = [("A value in args", leaf) for leaf in jax.tree.leaves(self.args)]
         named = [("t0", self.t0), ("t1", self.t1), *constants, *args]
         return [
@@ -61,6 +73,9 @@ class Pulse(eqx.Module):
 
     def known_faults(self) -> list[Fault]:
         faults = [finite_fault(name, x) for name, x in self._inputs() if not is_traced(x)]
+        if not any_traced((self.t0, self.t1)):
+            faults += self._direction_faults()
+        faults += [_rate_fault(name, x) for name, x in self.known_rates() if not is_traced(x)]
         if jax.enable_x64.value or any_traced((self.t0, self.t1, self.constants, self.observables)):
             return faults
         with known_now(), mixed_dtypes():
@@ -68,12 +83,42 @@ class Pulse(eqx.Module):
                 [1.0 if c is None else _largest(c) for c in self.constants]
             )
 
+    def _rates(self) -> list[tuple[int, str]]:
+        """Each dissipator's place among the terms, and the name of its rate."""
+        names = enumerate(coefficient_names(self.observables))
+        return [(k, name) for k, name in names if isinstance(self.observables[k], Dissipator)]
+
+    def known_rates(self) -> list[tuple[str, Array]]:
+        """The names and values of those that are not functions."""
+        rates = [(name, self.constants[k]) for k, name in self._rates()]
+        return [
+            (name, c.values if isinstance(c, Piecewise) else c)
+            for name, c in rates
+            if c is not None
+        ]
+
+    def _direction_faults(self) -> list[Fault]:
+        if not self._rates():
+            return []
+        xp = array_module(self.t0, self.t1)
+        return [Fault(xp.asarray(self.t0) - xp.asarray(self.t1), 0, _backward_in_time)]
+
+    def sampled_rates(self) -> list[tuple[str, Array]]:
+        """`known_rates`, and then the functions' values at evenly spaced times."""
+        rates = self.known_rates()
+        if len(rates) < len(self._rates()):
+            times = jnp.linspace(self.t0, self.t1, _TIMES_CHECKED, dtype=float)
+            sampled = jax.vmap(self.varying, (0, None))(times, self.args)
+            rates += [(name, sampled[k]) for k, name in self._rates() if sampled[k] is not None]
+        return rates
+
     def _underflows(self, coefficients: Sequence[ArrayLike]) -> list[Fault]:
         terms = enumerate(zip(coefficients, self.observables, strict=True))
         return [underflow_fault(k, c, one._size(), self.t0, self.t1) for k, (c, one) in terms]
 
     def faults(self, dtype: np.dtype) -> list[Fault]:
         own = [finite_fault(name, x) for name, x in self._inputs()]
+        own += self._direction_faults() + [_rate_fault(*rate) for rate in self.sampled_rates()]
         own += [fault for c in self.constants if isinstance(c, Piecewise) for fault in c._faults()]
         if dtype == np.complex64:
             times = jnp.linspace(self.t0, self.t1, FEWEST_STEPS, dtype=float)
@@ -95,7 +140,8 @@ class Pulse(eqx.Module):
     ) -> tuple[Segment, list[Fault]]:
         """And the checks that are made before it runs. If it observes anything, that is a report
         for `solve_fault`."""
-        generator = Generator.of(self.observables, op.controls, register)
+        terms = cast(Sequence[Observable], self.observables)
+        generator = Generator.of(terms, op.controls, register)
         faults = jax.lax.stop_gradient(self).faults(state_like.dtype)
         constants = [c for c in self.constants if c is not None]
         if len(constants) < len(self.constants):
@@ -103,9 +149,7 @@ class Pulse(eqx.Module):
         real, tolerance = jnp.finfo(state_like.dtype).dtype, self._tolerance(state_like.dtype)
         angles = [x.astype(real) for x in slice_angles(constants, *self._times())]
         angles = [-x[::-1] for x in angles] if op.inverted else angles
-        series, steps = Exponential.of(
-            generator, self.observables, angles, tolerance, self.max_steps
-        )
+        series, steps = Exponential.of(generator, terms, angles, tolerance, self.max_steps)
         return series, [*faults, _TooLong(steps, self.max_steps, _too_long)]
 
     def _times(self) -> tuple[jax.Array, jax.Array]:
@@ -117,27 +161,30 @@ class Pulse(eqx.Module):
         self, inverted: bool, generator: Generator, state_like: jax.ShapeDtypeStruct
     ) -> Segment:
         t0, t1 = (self.t1, self.t0) if inverted else (self.t0, self.t1)
-        duration, register = jax.lax.stop_gradient(jnp.abs(t1 - t0)), generator.register
-        tolerance, finest = (
-            self._tolerance(state_like.dtype),
-            4 * float(jnp.finfo(state_like.dtype).eps),
-        )
-        # The solver bounds the mean error of an entry, so idle wires would dilute it.
-        each_entry = tolerance / math.sqrt(2 ** (len(register.wires) + 1))
-        longest = jnp.where(duration > 0, duration / FEWEST_STEPS, 1)
-        longest = longest if self.max_step is None else jnp.minimum(longest, self.max_step)
+        register = generator.register
         return interval_segment(
             functools.partial(_derivative, generator),
             state_like,
             t0,
             t1,
             self,
-            rtol=max(each_entry, finest),
-            atol=each_entry,
-            max_steps=self.max_steps,
-            options=Options(max_step=longest, backward_rtol=max(tolerance, finest)),
             split_over=register.devices.axes if isinstance(register, ShardedRegister) else (),
+            **self.solver_controls(register, state_like.dtype),
         )
+
+    def solver_controls(self, register: Register, dtype: np.dtype) -> dict[str, Any]:
+        duration = jax.lax.stop_gradient(jnp.abs(self.t1 - self.t0))
+        tolerance, finest = self._tolerance(dtype), 4 * float(jnp.finfo(dtype).eps)
+        # The solver bounds the mean error of an entry, so idle wires would dilute it.
+        each_entry = tolerance / math.sqrt(2 ** (len(register.wires) + 1))
+        longest = jnp.where(duration > 0, duration / FEWEST_STEPS, 1)
+        longest = longest if self.max_step is None else jnp.minimum(longest, self.max_step)
+        return {
+            "rtol": max(each_entry, finest),
+            "atol": each_entry,
+            "max_steps": self.max_steps,
+            "options": Options(max_step=longest, backward_rtol=max(tolerance, finest)),
+        }
 
     def _tolerance(self, dtype: DTypeLike) -> float:
         eps = float(jnp.finfo(dtype).eps)
@@ -163,6 +210,25 @@ class Pulse(eqx.Module):
         return _SolveFault(observed.status, 0, _cause, observed)
 
 
+def _rate_fault(name: str, rates: Array) -> Fault:
+    """A function that touches zero may pass it by its rounding. NaN is left to other checks."""
+    xp = array_module(rates)
+    values = xp.nan_to_num(xp.asarray(rates))
+    rounding = 8 * jnp.finfo(values.dtype).eps * abs(values).max()
+    return Fault(
+        xp.where(values < -rounding, -values, 0),
+        0,
+        lambda _, size: f"{name} of Evolve is {-size:.3g}. Give a rate that is never negative.",
+    )
+
+
+def _backward_in_time(_: int, gap: float) -> str:
+    return (
+        f"Evolve has dissipators, and its t1 is {gap:.3g} before its t0. Dissipation cannot be "
+        "undone, so give the times in increasing order."
+    )
+
+
 def _largest(coefficient: PyTree) -> Array:
     values = coefficient.values if isinstance(coefficient, Piecewise) else coefficient
     return array_module(values).abs(array_module(values).asarray(values)).max()
@@ -170,7 +236,8 @@ def _largest(coefficient: PyTree) -> Array:
 
 def _derivative(generator: Generator, t: jax.Array, state: jax.Array, pulse: Pulse) -> jax.Array:
     amplitudes = [jnp.asarray(c, jnp.finfo(state.dtype).dtype) for c in pulse.coefficients_at(t)]
-    return -1j * generator(*generator.split(pulse.observables, amplitudes), state)
+    terms = cast(Sequence[Observable], pulse.observables)
+    return -1j * generator(*generator.split(terms, amplitudes), state)
 
 
 class _TooLong(Fault):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adjoint._engine.combinators import Scan
+from adjoint._engine.combinators import Checkpointed, Scan
 from adjoint._engine.segment import Segment
 from adjoint._tracing.vmap_apart import vmap_apart
 from adjoint._trees import PyTree
@@ -36,9 +36,15 @@ class RepeatedGates(eqx.Module):
         return eqx.combine(blank, self.shared)
 
     def scan(
-        self, build: Callable[[Gate, PyTree], tuple[Segment, list[Fault]]], xs: PyTree = None
+        self,
+        build: Callable[[Gate, PyTree], tuple[Segment, list[Fault]]],
+        xs: PyTree,
+        checkpoints: int | None,
     ) -> tuple[Scan, list[Fault]]:
-        """Of the segment that `build` makes from each step's gates and its slice of `xs`."""
+        """Of the segment that `build` makes from each step's gates and its slice of `xs`.
+
+        Steps that save their input need a number of `checkpoints` to keep.
+        """
 
         def one(given: PyTree) -> tuple[Segment, list[Fault]]:
             return build(eqx.combine(given[0], self.shared), given[1])
@@ -48,7 +54,8 @@ class RepeatedGates(eqx.Module):
             in_steps(eqx.combine(own, common)) if jax.tree.leaves(own) else common
             for own, common in zip(stacked[1], shared[1], strict=True)
         ]
-        return Scan(stacked[0], shared[0], self.length), faults
+        loop = stacked[0], shared[0], self.length
+        return Scan(*loop) if checkpoints is None else Checkpointed(*loop, checkpoints), faults
 
 
 class _InSteps(Fault):

@@ -28,7 +28,7 @@ from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .energy import Energy
 from .gate_run import PaddedBlocks
-from .gate_segments import gate_segments
+from .gate_segments import checkpoints_for, gate_segments
 from .pulse import Pulse
 from .repeated import RepeatedGates, in_steps
 from .rounding import WithNorm, drift_faults, is_deep
@@ -62,23 +62,29 @@ def run_program(
     *,
     gradient: Gradient,
     padded: PaddedBlocks | None = None,
+    finish: Sequence[Segment] = (),
 ) -> tuple[list[Result], list[Fault]]:
-    """Each measurement's result, and the checks on the gates and on the pulses' solves."""
+    """Each measurement's result, and the checks on the gates and on the pulses' solves.
+
+    `finish` runs after the gates, or after those of each step.
+    """
     dtype = state_like.dtype
     start = None if initial_state is None else initial_state.astype(dtype)
     if isinstance(gates, RepeatedGates):
         start = register.prepare(jnp.ones(1, dtype), ()) if start is None else start
-        return _run_steps(register, state_like, gates, measurements, start, key, gradient)
+        return _run_steps(register, state_like, gates, measurements, start, key, gradient, finish)
     start = _prepared_state(register, gates, dtype) if start is None else start
+    if register.is_mixed and start is None:
+        start = register.prepare(jnp.ones(1, dtype), ())
     segments, faults = gate_segments(register, gates, state_like, start is None, padded)
     if isinstance(register, ShardedRegister) and start is None:
         start = register.prepare(jnp.ones(1, dtype), ())
     deep = padded.is_deep if padded else is_deep(len(gates._operations), dtype)
-    program = _measured(register, state_like, segments, measurements, key)
+    program = _measured(register, state_like, [*segments, *finish], measurements, key)
     ((*reports, of_drawn), of_exact), norm = _sweep(
         register, state_like, program, start, gradient, deep
     )
-    faults = _angle_faults(dtype, gates) + faults + _solve_faults(reports)
+    faults = _angle_faults(dtype, gates) + faults + _run_faults(reports)
     return _in_order(measurements, of_exact, of_drawn), faults + drift_faults(norm, gates._angles)
 
 
@@ -90,6 +96,7 @@ def _run_steps(
     start: jax.Array,
     key: jax.Array | None,
     gradient: Gradient,
+    finish: Sequence[Segment],
 ) -> tuple[list[Result], list[Fault]]:
     exact, drawn = _by_shots(measurements)
 
@@ -97,18 +104,19 @@ def _run_steps(
         segments, faults = gate_segments(register, gates, state_like, from_zero=False)
         draw = _observer(register, state_like, _Draw, drawn_results, (drawn, key))
         observe = _observer(register, state_like, Observe, exact_results, exact)
-        return Chain((*segments, draw, observe)), _angle_faults(state_like.dtype, gates) + faults
+        faults = _angle_faults(state_like.dtype, gates) + faults
+        return Chain((*segments, *finish, draw, observe)), faults
 
     keys = None
     if drawn and key is not None:
         check_key(key)
         keys = jax.random.split(key, steps.length)
-    program, faults = steps.scan(step, keys)
+    program, faults = steps.scan(step, keys, checkpoints_for(steps.length, register, state_like))
     deep = is_deep(steps.length * len(steps.shared._operations), state_like.dtype)
     (*reports, of_drawn, of_exact), norm = _sweep(
         register, state_like, program, start, gradient, deep
     )
-    faults += _solve_faults(reports)
+    faults += _run_faults(reports)
     faults += drift_faults(norm, steps.stacked._angles, steps.shared._angles, steps.length)
     return _in_order(measurements, of_exact, of_drawn), faults
 
@@ -149,11 +157,13 @@ def _observer(
     return kind(hoist(functools.partial(fn, register), state_like, args), args)
 
 
-def _solve_faults(observed: PyTree) -> list[Fault]:
+def _run_faults(observed: PyTree) -> list[Fault]:
+    """From what the segments observed: pulses' reports, and checks on postselection."""
     faults = []
-    for report in jax.tree.leaves(observed, is_leaf=lambda node: isinstance(node, Report)):
-        faults.append(Pulse.solve_fault(report))
-        for _ in range(report.status.ndim):
+    for one in jax.tree.leaves(observed, is_leaf=lambda node: isinstance(node, Report | Fault)):
+        is_report = isinstance(one, Report)
+        faults.append(Pulse.solve_fault(one) if is_report else jax.lax.stop_gradient(one))
+        for _ in range(one.status.ndim if is_report else one.errors.ndim - 1):
             faults[-1] = in_steps(faults[-1])
     return faults
 
@@ -177,7 +187,7 @@ def _measured(
     exact, drawn = _by_shots(measurements)
     before = Chain((*segments, _observer(register, state_like, _Draw, drawn_results, (drawn, key))))
     lone = _lone_sum(exact, state_like.dtype)
-    if lone is None or isinstance(register, ShardedRegister):
+    if lone is None or register.is_mixed or isinstance(register, ShardedRegister):
         return Chain((before, _observer(register, state_like, Observe, exact_results, exact)))
     return Energy(before, *lone, register)
 

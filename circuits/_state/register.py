@@ -1,11 +1,13 @@
 """`Register`: the operations on a state that measurements and pulses are built from.
 
-`ShardedRegister` has the same operations for a state that is split over devices.
+`ShardedRegister` has the same operations for a state that is split over devices, and
+`MixedRegister` for a density matrix.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +27,7 @@ class Register:
 
     wires: tuple[int, ...]
     backend: Backend
+    is_mixed: ClassVar[bool] = False
 
     @functools.cached_property
     def places(self) -> dict[int, int]:
@@ -37,6 +40,14 @@ class Register:
     def inner(self, left: jax.Array, right: jax.Array) -> jax.Array:
         """`<left|right>`."""
         return jnp.sum(left.conj() * right)
+
+    def mean(self, state: jax.Array, image: jax.Array) -> jax.Array:
+        """The expectation of the operator that takes `state` to `image`."""
+        return self.inner(state, image)
+
+    def rotate(self, matrix: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
+        """The state after a gate, where `apply_matrix` gives its image under an operator."""
+        return self.apply_matrix(matrix, wires, state)
 
     def apply_matrix(self, matrix: jax.Array, wires: Sequence[int], state: jax.Array) -> jax.Array:
         return apply_matrix(matrix, self.bits(wires), state)

@@ -25,6 +25,7 @@ class XlaKernel(Kernel):
     name = "xla"
     in_place = False
     carries_tangents = True
+    undoes_channels = True
 
     def _takes_data(self, qubits: int) -> bool:
         """A padded plan's masks have 32 bits."""
@@ -34,6 +35,13 @@ class XlaKernel(Kernel):
         if not self._takes_data(qubits := gates.blocks.qubits):
             return None
         return padded_gates.plan(gates, room, self.tuning(qubits, 1))
+
+    def plan_choices(self, runs: Sequence[GateSpec]) -> Sequence[PaddedPlan | None]:
+        if (qubits := runs[0].blocks.qubits) >= 32:
+            return super().plan_choices(runs)
+        sizes = self.tuning(qubits, 1)
+        # Even where a plan as data is slower, it is better than a branch for each run.
+        return padded_gates.plan_alike(runs, sizes._replace(padded_width=sizes.padded_width or 4))
 
     def plan_words(
         self, words: Sequence[Word], qubits: int, dtype: np.dtype, room: int

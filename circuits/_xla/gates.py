@@ -65,6 +65,7 @@ def _scan_of(
         run.templates,
         run.shape,
         plan.layout,
+        plan.undo,
         rebuilds=plan.qubits >= LARGE_FROM_QUBITS and 2**plan.qubits > usual,
     )
     shared, rows = eqx.partition(stages, _is_templates, is_leaf=_is_templates)

@@ -44,6 +44,9 @@ class Layout:
     def transpose(self, matrices: jax.Array) -> jax.Array:
         return matrices.mT
 
+    def inverse(self, matrices: jax.Array) -> jax.Array:
+        return jnp.linalg.inv(matrices)
+
     def product(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return product(a, b)
 
@@ -78,6 +81,9 @@ class SamplesLast(Layout):
 
     def transpose(self, matrices: jax.Array) -> jax.Array:
         return matrices.swapaxes(-2, -3)
+
+    def inverse(self, matrices: jax.Array) -> jax.Array:
+        return jnp.moveaxis(jnp.linalg.inv(jnp.moveaxis(matrices, -1, 0)), 0, -1)
 
     def product(self, a: jax.Array, b: jax.Array) -> jax.Array:
         terms = (a[..., k : k + 1, :] * b[..., k : k + 1, :, :] for k in range(a.shape[-2]))

@@ -32,6 +32,7 @@ class Load(NamedTuple):
     """The numbers in one sample's blocks."""
     blocks: BlockList | None = None
     """`None` if they are not known."""
+    has_channels: bool = False
 
 
 def memory_needed(tuning: Tuning, load: Load, measured: int) -> tuple[int, int]:

@@ -5,7 +5,8 @@ length from the plan, so padding costs at most one group of stages that do nothi
 """
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from adjoint._trees import PyTree
 from .._base.arrays import Array, room_for
 from .._base.indexing import gather, leading
 from .._kernel.interface import GateSpec, PaddedPlan
+from .._plan.blocks import Undo
 from .layouts import SAMPLES_FIRST, Shape
 from .matrices import Filling, Templates, numbers_per_stage
 from .segments import Reorder, Stages, Wake, go_back, source_places
@@ -53,28 +55,62 @@ class _Tables(NamedTuple):
     """From the last stage's order of bits to the usual one, and back."""
 
 
+class _Room(NamedTuple):
+    """The lengths that a plan's tables are padded to."""
+
+    entries: int
+    rows: int
+    templates: int
+    slots: int
+    masked: bool
+
+
 def plan(gates: GateSpec, room: int, sizes: Sizes) -> PaddedPlan | None:
     if (found := plan_one_run(gates.blocks, gates.from_zero, sizes)) is None:
         return None
-    (run, depth), usual = found, tuple(leading((), gates.blocks.qubits))
-    rows = room_for(len(run.orders), max(room // 4, _MOST_IN_A_GROUP))
-    templates = _templates(run, min(room // 4, _USUAL_TEMPLATES))
-    slots = np.full(room, -1, np.int32)
+    run, (sources, uses) = found[0], found[0].templates
+    lengths = _Room(
+        room,
+        room_for(len(run.orders), max(room // 4, _MOST_IN_A_GROUP)),
+        room_for(len(sources), min(room // 4, _USUAL_TEMPLATES)),
+        room_for(uses.shape[1], _FEWEST_SLOTS),
+        # A mask costs a pass over the state. On a small one that is less than a second program.
+        bool(run.controls.any()) or gates.blocks.qubits < LARGE_FROM_QUBITS,
+    )
+    return _padded(gates, *found, lengths)
+
+
+def plan_alike(runs: Sequence[GateSpec], sizes: Sizes) -> list[PaddedPlan | None]:
+    """Plans of one shape, with no more padding than that takes."""
+    found = [plan_one_run(gates.blocks, False, sizes) for gates in runs]
+    planned = [one[0] for one in found if one]
+    lengths = _Room(
+        runs[0].blocks.entry_count,
+        room_for(max((len(run.orders) for run in planned), default=1), 1),
+        max((len(run.templates.sources) for run in planned), default=1),
+        max([1, *(run.templates.uses.shape[1] for run in planned)]),
+        any(run.controls.any() for run in planned),
+    )
+    return [one and _padded(gates, *one, lengths) for gates, one in zip(runs, found, strict=True)]
+
+
+def _padded(gates: GateSpec, run: StageRun, depth: int, room: _Room) -> PaddedPlan:
+    usual, slots = tuple(leading((), gates.blocks.qubits)), np.full(room.entries, -1, np.int32)
     for row, own in enumerate(run.blocks):
         for place, block in enumerate(own, row * depth):
             if block.is_trained(gates.trained):
                 entries = np.arange(block.entry_count)
-                slots[block.first_entry + entries] = place * templates.uses.shape[1] + entries
+                slots[block.first_entry + entries] = place * room.slots + entries
     tables = _Tables(
-        _rows(run, rows, depth),
-        templates,
+        _rows(run, room, depth),
+        _templates(run, room),
         slots,
         np.array(len(run.orders), np.int32),
         np.array([*run.stages_trained(gates.trained), True].index(True), np.int32),
         source_places(run.orders[-1], usual),
         source_places(usual, run.orders[-1]),
     )
-    return PaddedPlan(tables, run.shape)
+    return PaddedPlan(tables, (run.shape, gates.blocks.undo))
 
 
 def _within(table: Array, shape: tuple[int, ...], spare: np.ndarray | int) -> np.ndarray:
@@ -83,30 +119,27 @@ def _within(table: Array, shape: tuple[int, ...], spare: np.ndarray | int) -> np
     return whole
 
 
-def _rows(run: StageRun, rows: int, depth: int) -> _Rows:
-    qubits = len(run.orders[0])
+def _rows(run: StageRun, room: _Room, depth: int) -> _Rows:
+    qubits, rows = len(run.orders[0]), room.rows
     usual, firsts = tuple(leading((), qubits)), np.zeros((rows, depth), np.int32)
     for row, own in enumerate(run.blocks):
         firsts[row, : len(own)] = [block.first_entry for block in own]
     there = np.stack([source_places(*pair) for pair in itertools.pairwise([usual, *run.orders])])
     there = _within(there, (rows, qubits), source_places(usual, usual))
-    # A mask costs a pass over the state. On a small one that is less than a second program would.
-    masked = run.controls.any() or qubits < LARGE_FROM_QUBITS
     return _Rows(
         _within(run.filling.templates, (rows, depth), 0),
         firsts,
         there,
         (qubits - 1 - np.argsort(there)[:, ::-1]).astype(there.dtype),
-        _within(run.controls.astype(there.dtype), (rows, 2), 0) if masked else None,
+        _within(run.controls.astype(there.dtype), (rows, 2), 0) if room.masked else None,
     )
 
 
-def _templates(run: StageRun, fewest: int) -> Templates:
+def _templates(run: StageRun, room: _Room) -> Templates:
     (sources, uses), side = run.templates, run.shape[2]
-    count, slots = room_for(len(sources), fewest), room_for(uses.shape[1], _FEWEST_SLOTS)
     return Templates(
-        _within(sources.astype(np.int16), (count, *sources.shape[1:]), 0),
-        _within(uses.astype(np.int16), (count, slots, side), -1),
+        _within(sources.astype(np.int16), (room.templates, *sources.shape[1:]), 0),
+        _within(uses.astype(np.int16), (room.templates, room.slots, side), -1),
     )
 
 
@@ -115,13 +148,14 @@ class _Groups:
 
     def __init__(self, plan: PaddedPlan, sizes: Sizes, entries: jax.Array) -> None:
         self.tables: _Tables = plan.arrays
-        self.shape: Shape = plan.static  # type: ignore[assignment]
+        self.shape, self.undo = cast(tuple[Shape, Undo], plan.static)
         self.entries = entries.T
         depth, self.slots = self.tables.rows.templates.shape[1], self.tables.templates.uses.shape[1]
         slots = np.arange(depth * self.slots, dtype=np.int32)[None]
         self.filling = Filling(self.tables.rows.templates, slots[:, :: self.slots], slots)
         fit = sizes.built_at_once // numbers_per_stage(self.tables.templates, self.filling)
-        self.size = 1 << max(1, min(fit, _MOST_IN_A_GROUP)).bit_length() - 1
+        most = min(fit, _MOST_IN_A_GROUP, len(self.tables.rows.templates))
+        self.size = 1 << max(1, most).bit_length() - 1
         self.count = (self.tables.used + self.size - 1) // self.size
         self.last = Reorder(self.tables.last_there, self.tables.last_back, SAMPLES_FIRST)
 
@@ -142,6 +176,7 @@ class _Groups:
             self.tables.templates,
             self.shape,
             SAMPLES_FIRST,
+            self.undo,
         )
 
 

@@ -24,6 +24,7 @@ from adjoint._engine.segment import Segment, Wanted
 from adjoint._trees import PyTree
 
 from .._base.indexing import index_dtype, spread_bits
+from .._plan.blocks import Undo
 from .layouts import Layout, Shape
 from .matrices import Filling, Templates, build
 from .stages import Order
@@ -95,6 +96,14 @@ class _Stage(Segment):
     """Given if it pays to skip the cotangent of a stage that holds only constant gates."""
     shape: Shape = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
+    undo: Undo = eqx.field(static=True)
+
+    def _before(self, y_out: jax.Array) -> jax.Array:
+        if self.undo is Undo.RESTORED:
+            return y_out
+        if self.undo is Undo.INVERSE:
+            return self._apply(self.layout.inverse(self.matrices), y_out)
+        return self._apply(_inverse(self.layout, self.matrices), y_out)
 
     def _where_active(self, state: jax.Array, elsewhere: jax.Array | int) -> jax.Array:
         if self.control is None:
@@ -117,9 +126,7 @@ class _Stage(Segment):
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
         layout = self.layout
-        y, y_out_bar = self._finished(
-            self._apply(_inverse(layout, self.matrices), y_out), y_out_bar
-        )
+        y, y_out_bar = self._finished(self._before(y_out), y_out_bar)
 
         def matrices_bar() -> jax.Array:
             return layout.outer(self._where_active(y_out_bar, 0), y, self.shape)
@@ -152,15 +159,15 @@ class Stages(Segment):
     """The one field that has no rows. It serves all stages."""
     shape: Shape = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
+    undo: Undo = eqx.field(static=True)
     rebuilds: bool = eqx.field(static=True, default=False)
     """Whether the backward pass must build the matrices anew, and be done with them before it goes
     on. Otherwise XLA may keep those of the forward pass, which saves launches and costs memory."""
 
     def _loop(self, matrices: jax.Array) -> Scan:
         there, back = map(jax.vmap(spread_bits), (self.there, self.back))
-        return Scan.over(
-            _Stage(matrices, there, back, self.control, self.trained, self.shape, self.layout)
-        )
+        settings = self.shape, self.layout, self.undo
+        return Scan.over(_Stage(matrices, there, back, self.control, self.trained, *settings))
 
     def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         matrices, _ = build(self.layout, self.templates, self.filling, self.entries)

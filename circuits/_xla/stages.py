@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._base.bits import bits_of, mask_of, packed
-from .._plan.blocks import Block, BlockList
+from .._plan.blocks import Block, BlockList, Undo
 from .._plan.light_cone import plan_phases, without_swaps
 from .._plan.stages import Footprint, Stage, plan_stages
 from .layouts import LONGEST_WRITTEN_OUT, SAMPLES_FIRST, SAMPLES_LAST, Layout, Shape
@@ -55,6 +55,7 @@ class Plan(NamedTuple):
     sizes: Sizes
     layout: Layout
     runs: list[StageRun]
+    undo: Undo
 
 
 class _Placed(NamedTuple):
@@ -92,7 +93,7 @@ def plan_runs(blocks: BlockList, from_zero: bool, sizes: Sizes) -> Plan:
         ]
         for _, group in itertools.groupby(stages, functools.partial(_oversize, width, span)):
             runs.append(_run_of(list(group), live, column_bits))
-    return Plan(qubits, from_zero, sizes, layout, runs)
+    return Plan(qubits, from_zero, sizes, layout, runs, blocks.undo)
 
 
 def plan_one_run(blocks: BlockList, from_zero: bool, sizes: Sizes) -> tuple[StageRun, int] | None:

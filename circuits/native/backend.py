@@ -40,6 +40,7 @@ class CpuKernel(Kernel):
     """The instruction set."""
     in_place = True
     carries_tangents = True
+    undoes_channels = True
 
     @property
     def vector_bytes(self) -> int:
@@ -66,6 +67,11 @@ class CpuKernel(Kernel):
         plan = self._encode(gates, quick=True)
         size = room_for(len(plan), _PLAN_PER_ENTRY * room)
         return PaddedPlan(padded(plan, size), gates.blocks.qubits)
+
+    def plan_choices(self, runs: Sequence[GateSpec]) -> list[PaddedPlan]:
+        plans = [self._encode(gates) for gates in runs]
+        size = max(map(len, plans))
+        return [PaddedPlan(padded(plan, size), runs[0].blocks.qubits) for plan in plans]
 
     def plan_words(
         self, words: Sequence[Word], qubits: int, dtype: np.dtype, room: int

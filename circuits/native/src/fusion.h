@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <complex>
+#include <vector>
 
 #include "plan.h"
 
@@ -51,6 +52,29 @@ void for_each_row(const Factor& factor, size_t rows, Visit visit) {
   }
 }
 
+// Gauss-Jordan elimination, with partial pivoting. The caller sees to it that `m` is far from
+// singular.
+template <class T>
+void invert(const std::complex<T>* m, size_t side, std::complex<T>* out) {
+  const size_t width = 2 * side;
+  std::vector<Wide> rows(side * width);
+  auto row = [&](size_t i) { return rows.data() + i * width; };
+  for (size_t i = 0; i < side; ++i) std::copy_n(m + i * side, side, row(i)), row(i)[side + i] = 1;
+  for (size_t k = 0; k < side; ++k) {
+    size_t pivot = k;
+    for (size_t i = k + 1; i < side; ++i) pivot = norm(row(i)[k]) > norm(row(pivot)[k]) ? i : pivot;
+    if (pivot != k) std::swap_ranges(row(k), row(k) + width, row(pivot));
+    const Wide scale = conj(row(k)[k]) / norm(row(k)[k]);
+    for (size_t j = k; j < width; ++j) row(k)[j] = times(row(k)[j], scale);
+    for (size_t i = 0; i < side; ++i) {
+      const Wide factor = row(i)[k];
+      if (i == k || factor == Wide(0)) continue;
+      for (size_t j = k; j < width; ++j) row(i)[j] -= times(factor, row(k)[j]);
+    }
+  }
+  for (size_t i = 0; i < side * side; ++i) out[i] = std::complex<T>(row(i / side)[side + i % side]);
+}
+
 // Writes each pass's matrix, or for the backward sweep its conjugate transpose.
 template <class T>
 void fuse(const Stage& stage, const std::complex<T>* entries, bool inverse,
@@ -84,6 +108,7 @@ void fuse(const Stage& stage, const std::complex<T>* entries, bool inverse,
           out[i * side + j] = inverse ? conj(m[j * side + i]) : m[i * side + j];
         }
       }
+      if (inverse && pass.has_inverse()) invert(m, side, out + pass.size);
     }
   }
 }

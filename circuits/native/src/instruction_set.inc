@@ -32,6 +32,8 @@ namespace {
 #include "pauli_words.inc"
 #include "rotation_passes.inc"
 #include "table_passes.inc"
+
+#include "crossed_passes.inc"
 #include "tiles.inc"
 
 #include "tangent_tiles.inc"

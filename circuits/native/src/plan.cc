@@ -119,7 +119,8 @@ class StageParser {
   void parse_pass() {
     Pass pass{};
     pass.kind = Kind(reader_.at_most(int(Kind::kRotations), "unknown kind of pass"));
-    pass.form = Form(reader_.at_most(int(Form::kImaginary), "unknown form of matrix"));
+    pass.form = Form(reader_.at_most(int(Form::kRestored), "unknown form of matrix"));
+    require(pass.is_unitary() || pass.kind == Kind::kDense, "only a dense pass may be a channel");
     pass.trained = reader_.at_most(1, "the trained flag is not 0 or 1");
     uint64_t fixed = reader_.within(all_bits_, "a control is out of range");
     uint64_t value = reader_.within(fixed, "a control value has no control");
@@ -150,7 +151,7 @@ class StageParser {
     pass.cells =
         addressing_.in_memory_order(addressing_.of(value), stage_.inner_mask & ~fixed & ~targets);
     pass.first_coefficient = stage_.coefficient_count;
-    stage_.coefficient_count += pass.size;
+    stage_.coefficient_count += pass.size * (1 + pass.has_inverse());
     pass.first_sum = stage_.sum_count;
     if (pass.trained) stage_.sum_count += pass.size;
     stage_.passes.push_back(std::move(pass));
@@ -201,6 +202,7 @@ class StageParser {
   void parse_dense(Pass& pass, uint64_t fixed, uint64_t targets) {
     require(!(fixed & targets), "a control is also a target");
     pass.size = bit(2 * parse_members(pass, targets));
+    require(pass.form != Form::kCrossed || pass.size == 16, "a crossed matrix needs two wires");
     pass.factors.push_back({first_entry(pass.size), false, 0, 0, {}});
   }
 

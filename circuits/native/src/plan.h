@@ -16,7 +16,8 @@ inline constexpr int kMaxLanes = 16;
 
 // These two enumerations, and the encoding read by `parse_plan`, mirror _encoding.py.
 enum class Kind { kPair, kFlip, kDiagonal, kDense, kRotations, kShift };
-enum class Form { kGeneral, kSpecial, kReal, kImaginary };
+// The last three forms are for dense matrices that are not unitary: see parts.py.
+enum class Form { kGeneral, kSpecial, kReal, kImaginary, kChannel, kCrossed, kRestored };
 
 // Visits `base` xor every combination of some vectors, with one xor for each step.
 struct Walk {
@@ -57,6 +58,10 @@ struct Pass {
   size_t size;               // complex numbers in the fused matrix or table
   size_t first_coefficient;  // where that lies among the stage's
   size_t first_sum;          // where its cotangent sums lie, if trained
+
+  bool is_unitary() const { return form < Form::kChannel; }
+  // If so, the backward sweep's coefficients hold the inverse after the conjugate transpose.
+  bool has_inverse() const { return form == Form::kChannel || form == Form::kCrossed; }
 };
 
 struct Stage {

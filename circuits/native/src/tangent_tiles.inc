@@ -47,9 +47,10 @@ class TangentTile : Tile<T, W> {
     for (size_t p = 0; p < passes; ++p) {
       const Pass& pass = job.stage->passes[p];
       if (!tile.enters(pass)) continue;
-      tile.update(own.of_states, p, 0);
-      for (int c = 0; c < own.components; ++c) {
+      if (pass.is_unitary()) tile.update(own.of_states, p, 0);
+      for (int c = own.components; c--;) {
         if (own.wakes[c] <= p + 1) tile.apply(pass, tile.slot(c));
+        if (!pass.is_unitary()) tile.update(own.of_states, p, 0, c);
       }
     }
     for (int c = 0; c < own.components; ++c) {
@@ -68,7 +69,8 @@ class TangentTile : Tile<T, W> {
       tile.template gather<true>(own.costates[c], &stage.final_order, tile.slot(size + c));
     }
     for (size_t p = stage.passes.size(); p-- > stage.first_reversed;) {
-      if (tile.enters(stage.passes[p])) tile.reverse_all(p);
+      if (!tile.enters(stage.passes[p])) continue;
+      stage.passes[p].is_unitary() ? tile.reverse_all(p) : tile.reverse_channel(p);
     }
     for (int c = 0; c < size; ++c) {
       tile.template scatter<false>(tile.slot(c), nullptr, own.states[c]);
@@ -84,10 +86,12 @@ class TangentTile : Tile<T, W> {
 
   explicit TangentTile(const TileJob<T>& job) : Tile<T, W>(job) {}
 
-  void update(const Updates<T>& all, size_t p, int first_slot) const {
+  // Of every component, or `only` of one.
+  void update(const Updates<T>& all, size_t p, int first_slot, int only = -1) const {
     const Pass& pass = stage_.passes[p];
     for (size_t i = all.first_of_pass[p]; i < all.first_of_pass[p + 1]; ++i) {
       const Update& one = all.updates[i];
+      if (only >= 0 && one.to != only) continue;
       const Cell<T, W>* from = slot(first_slot + one.from);
       Cell<T, W>* to = slot(first_slot + one.to);
       if (pass.kind == Kind::kDiagonal) {
@@ -125,5 +129,23 @@ class TangentTile : Tile<T, W> {
       this->apply(pass, slot(size + b));
     }
     update(own.of_costates, p, size);
+  }
+
+  void reverse_channel(size_t p) const {
+    const Pass& pass = stage_.passes[p];
+    const TangentJob<T>& own = *job_.tangents;
+    const int size = own.components;
+    for (int a = 0; a < size && pass.has_inverse(); ++a) {
+      update(own.of_states, p, 0, a);
+      this->undo(pass, slot(a));
+    }
+    for (int b = size; b--;) {
+      for (int a = 0; a < size && pass.trained; ++a) {
+        std::complex<double>* sums = job_.sums + (a | b) * stage_.sum_count + pass.first_sum;
+        if (!(a & b)) sum_dense(pass, shift_, slot(a), slot(size + b), sums);
+      }
+      this->apply(pass, slot(size + b));
+      update(own.of_costates, p, size, b);
+    }
   }
 };

@@ -3,6 +3,7 @@
 // A state is a polynomial in some infinitesimals, whose squares vanish, and has a component for
 // each product of them. A factor U + U' is U (1 + U†U'). So a pass first adds multiples of some
 // components to others, which are its updates, and then applies its usual matrix to them all.
+// A channel may have no inverse, so its updates are by U' itself, and go between its products.
 #pragma once
 
 #include <algorithm>
@@ -142,11 +143,13 @@ class UpdateWriter {
     size_t side = pass.members.size();
     for (size_t i = 0; i < side; ++i) {
       std::vector<Wide> row(side);
-      for (size_t k = 0; k < side; ++k) {
+      if (!pass.is_unitary()) std::copy_n(change + i * side, side, row.begin());
+      for (size_t k = 0; k < side && pass.is_unitary(); ++k) {
         Wide left = conj(value[k * side + i]);
         for (size_t j = 0; j < side; ++j) row[j] += times(left, change[k * side + j]);
       }
       for (size_t j = 0; j < side; ++j) {
+        if (row[j] == Wide(0)) continue;
         out_.links.push_back(link_of(pass.members[i], pass.members[j], row[j]));
       }
     }

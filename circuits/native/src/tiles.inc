@@ -62,27 +62,43 @@ class Tile {
       if (pass.kind == Kind::kRotations) return Loops::of(pass).apply(pass, m, shift_, tile);
     }
     if (pass.kind == Kind::kFlip) return apply_flip(pass, shift_, tile);
-    if (pass.kind == Kind::kDense) return apply_dense(pass, m, shift_, tile, slot(-1));
+    if (pass.kind == Kind::kDense) return multiply(pass, m, tile);
     if (pass.kind == Kind::kDiagonal) {
       return apply_diagonal(pass, m, job_.origin, shift_, tile);
     }
     switch (pass.form) {
-      case Form::kGeneral: return apply_pair<T, W, Form::kGeneral>(pass, m, shift_, tile);
+      default: return apply_pair<T, W, Form::kGeneral>(pass, m, shift_, tile);
       case Form::kSpecial: return apply_pair<T, W, Form::kSpecial>(pass, m, shift_, tile);
       case Form::kReal: return apply_pair<T, W, Form::kReal>(pass, m, shift_, tile);
       case Form::kImaginary: return apply_pair<T, W, Form::kImaginary>(pass, m, shift_, tile);
     }
   }
 
+  void multiply(const Pass& pass, const Complex* m, C* tile) const {
+    if (pass.form == Form::kCrossed) return apply_crossed(pass, m, shift_, tile);
+    apply_dense(pass, m, shift_, tile, slot(-1));
+  }
+
+  // In the backward sweep, where `apply` pulls a costate back.
+  void undo(const Pass& pass, C* tile) const {
+    if (pass.is_unitary()) return apply(pass, tile);
+    if (!pass.has_inverse()) return;
+    multiply(pass, job_.coefficients + pass.first_coefficient + pass.size, tile);
+  }
+
   void reverse(const Pass& pass, int costates, std::complex<double>* all_sums) const {
-    if (!pass.trained || pass.kind == Kind::kDense) apply(pass, slot(0));
+    const bool crossed = pass.form == Form::kCrossed;
+    if (!pass.trained || (pass.kind == Kind::kDense && !crossed)) undo(pass, slot(0));
     for (int k = 0; k < costates; ++k) {
       if (!pass.trained) {
         apply(pass, slot(k + 1));
         continue;
       }
       std::complex<double>* sums = all_sums + k * stage_.sum_count + pass.first_sum;
-      if (pass.kind == Kind::kDense) {
+      if (crossed) {
+        auto loop = k ? reverse_crossed<T, W, false> : reverse_crossed<T, W, true>;
+        loop(pass, job_.coefficients + pass.first_coefficient, shift_, slot(0), slot(k + 1), sums);
+      } else if (pass.kind == Kind::kDense) {
         sum_dense(pass, shift_, slot(0), slot(k + 1), sums);
         apply(pass, slot(k + 1));
       } else if (k + 1 < costates) {
@@ -105,7 +121,7 @@ class Tile {
       return reverse_diagonal<T, W, R>(pass, m, job_.origin, shift_, state, costate, sums);
     }
     switch (pass.form) {
-      case Form::kGeneral:
+      default:
         return reverse_pair<T, W, Form::kGeneral, R>(pass, m, shift_, state, costate, sums);
       case Form::kSpecial:
         return reverse_pair<T, W, Form::kSpecial, R>(pass, m, shift_, state, costate, sums);

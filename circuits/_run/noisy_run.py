@@ -1,0 +1,240 @@
+"""A run of gates and channels on a density matrix, as a segment of the engine.
+
+A weak channel is undone like a gate, by its inverse, which magnifies the state's rounding errors by
+a known factor. The logarithm of that factor is its *loss*. A *stretch* is as many steps as can be
+undone before their losses add up to a limit. The engine's checkpoints supply the state between two
+stretches, and that before a channel which is too strong to invert.
+
+The rates may be traced, so the stretches are found as the program runs.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adjoint._engine.schedules import Binomial
+from adjoint._engine.segment import Segment, Wanted
+from adjoint._tracing.loops import read, repeat, select
+from adjoint._tracing.varying import vary, varying_axes
+from adjoint._trees import PyTree, fill_zeros, pull_back
+
+from .._base.memory import available_bytes, check_density_fits
+from .._dispatch.choices import Choices, Chosen
+from .._dispatch.gates import apply_gates, undo_gates
+from .._gates.channel_table import with_infinities
+from .._kernel.interface import GateSpec
+from .._plan.steps import Numbers, Rows, Steps
+from .._state.mixed_register import MixedRegister
+from .postselection import chance_fault, least_chance
+
+_MOST_LOSS = {np.dtype(np.complex128): math.log(1e5), np.dtype(np.complex64): math.log(30)}
+"""A gradient then keeps some 11 digits in double precision, and 5 in single."""
+_MOST_SLOTS = 16
+_FREE_BYTES = 256 << 10
+_WORKING_STATES = 4
+
+
+def slots_for(steps: int, register: MixedRegister, dtype: np.dtype) -> int:
+    """The checkpoints to keep for a loop. Small states are all kept, while that costs little."""
+    size = dtype.itemsize << len(register.wires)
+    wanted = max(min(steps.bit_length() + 1, _MOST_SLOTS), _FREE_BYTES // size)
+    return max(1, min(steps, wanted, available_bytes() // size - _WORKING_STATES))
+
+
+@jax.custom_batching.custom_vmap
+def _largest(values: jax.Array) -> jax.Array:
+    """Over the samples of any enclosing `vmap`, which then all take the same steps."""
+    return values
+
+
+@_largest.def_vmap
+def _largest_rule(size: int, batched: PyTree, values: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest(values.max(axis=0, initial=0)), False
+
+
+class _Point(NamedTuple):
+    """Between two stretches."""
+
+    state: jax.Array
+    place: jax.Array
+    """The short steps that have been taken."""
+    chance: jax.Array
+    """What the state was divided by, if the last stretch began with a postselection."""
+
+
+class NoisyRun(Segment):
+    """It saves its input. If it postselects, it observes the check on those outcomes' chances, and
+    its output is right but for a factor, which a `Postselect` must remove."""
+
+    numbers: Numbers
+    """Each array is padded, so that every step can read `steps.widths` of it."""
+    losses: jax.Array
+    """For each long step, and then each short one."""
+    steps: Steps = eqx.field(static=True)
+    register: MixedRegister = eqx.field(static=True)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self.numbers.given.dtype
+
+    def _chosen(self, structure: jax.Array, trained: bytes | None = None) -> Chosen:
+        blocks = self.steps.structures + (() if trained is None else self.steps.restored)
+        runs = (GateSpec(own, self._dtype, False, trained or b"", True) for own in blocks)
+        return Chosen(Choices(tuple(runs)), structure)
+
+    def _windows(self, arrays: PyTree, row: Rows) -> Numbers:
+        columns = zip(arrays, row.firsts, self.steps.widths, strict=True)
+        return Numbers(
+            *(x if x is None else jax.lax.dynamic_slice_in_dim(x, *at) for x, *at in columns)
+        )
+
+    def _step(self, number: jax.Array, point: _Point, chances: PyTree) -> tuple[_Point, PyTree]:
+        row = read(self.steps.rows, number)
+        entries = self.steps.entries(row.structure, self._windows(self.numbers, row))
+        given = self.register.backend, self.steps.qubits, self._chosen(row.structure)
+        state = apply_gates(*given, entries, point.state)
+        if not self.steps.postselections:
+            return _Point(state, row.end, point.chance), chances
+        # A long row of postselections would underflow.
+        trace = jax.lax.stop_gradient(self.register.mean(state, state).real)
+        selects = row.postselection >= 0
+        chance = jnp.where(selects, jnp.maximum(trace, least_chance(self._dtype, True)), 1)
+        if chances is not None:
+            chances = chances.at[row.postselection].set(
+                trace, mode="drop", wrap_negative_indices=False
+            )
+        return _Point(state * (1 / chance), row.end, point.chance * chance), chances
+
+    def _start(self, y: jax.Array) -> tuple[_Point, jax.Array]:
+        chances = jnp.ones(len(self.steps.postselections), y.real.dtype)
+        return vary(
+            (_Point(y, jnp.int32(0), jnp.ones((), y.real.dtype)), chances), varying_axes((self, y))
+        )
+
+    def _observed(self, chances: jax.Array) -> PyTree:
+        gates = self.steps.postselections
+        return chance_fault(chances, gates, True) if gates else None
+
+    def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
+        start = self._start(y)
+        point, chances = repeat(
+            0, self.steps.long_count, lambda n, c: self._step(n, *c), start, start
+        )
+        return point.state, self._observed(chances)
+
+    def _step_over(self, losses: jax.Array, short: jax.Array) -> jax.Array:
+        """The number of the step that covers a short one: the long one, if that can be undone."""
+        long = read(self.steps.long_step_of, short)
+        is_weak = read(losses, long) <= _MOST_LOSS[self._dtype]
+        return jnp.where(is_weak, long, self.steps.long_count + short)
+
+    def _along_stretch(
+        self, losses: jax.Array, place: jax.Array, take: Callable[..., PyTree], carry: PyTree
+    ) -> tuple[jax.Array, PyTree]:
+        """Where the stretch from `place` ends, and `take(number, carry)` for each of its steps."""
+        rows, axes = self.steps.rows, varying_axes((losses, place, carry))
+
+        def fits(held: PyTree) -> jax.Array:
+            end, total, _ = held
+            loss = read(losses, self._step_over(losses, end))
+            has_room = (end < self.steps.short_count) & (total + loss <= _MOST_LOSS[self._dtype])
+            return (end == place) | has_room
+
+        def take_one(held: PyTree) -> PyTree:
+            end, total, carry = held
+            row = read(rows, number := self._step_over(losses, end))
+            is_restored = (end == place) & (row.restored != row.structure)
+            total += jnp.where(is_restored, 0, read(losses, number))
+            return vary((row.end, total, take(number, carry)), axes)
+
+        end, _, carry = jax.lax.while_loop(
+            fits, take_one, vary((place, np.float32(0), carry), axes)
+        )
+        return end, carry
+
+    def _stretch(self, losses: jax.Array, point: _Point, chances: PyTree) -> tuple[_Point, PyTree]:
+        start = point._replace(chance=jnp.ones_like(point.chance)), chances
+        return self._along_stretch(losses, point.place, lambda n, c: self._step(n, *c), start)[1]
+
+    def _schedule(self, losses: jax.Array) -> Binomial:
+        def count_one(held: PyTree) -> PyTree:
+            return self._along_stretch(losses, held[0], lambda _, none: none, None)[0], held[1] + 1
+
+        start = vary((jnp.int32(0), jnp.int32(0)), varying_axes(losses))
+        _, count = jax.lax.while_loop(lambda c: c[0] < self.steps.short_count, count_one, start)
+        return Binomial(count, slots_for(len(self.steps.channels) + 1, self.register, self._dtype))
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        schedule = self._schedule(losses := _largest(self.losses))
+        sizes = self.register.qubits, self.register.spare_wires, self._dtype
+        check_density_fits(*sizes, schedule.slots + _WORKING_STATES, "The gradient of this circuit")
+        end, chances, kept = schedule.forward(
+            lambda _, point, chances: self._stretch(losses, point, chances), *self._start(y)
+        )
+        return end.state, self._observed(chances), (losses, schedule.count, end.chance, kept)
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        flags, (losses, count, chance, kept) = wanted.parameters.numbers, saved
+        # A `vmap` that returned a pullback has made copies of what its samples shared.
+        losses, count, kept = jax.tree.map(
+            lambda x: _largest(x) if x is losses or x.dtype == np.int32 else x,
+            (losses, count, kept),
+        )
+        schedule = Binomial(
+            count, slots_for(len(self.steps.channels) + 1, self.register, self._dtype)
+        )
+        end = _Point(y_out, jnp.int32(self.steps.short_count), chance)
+        start, y_bar, bars = schedule.backward(
+            lambda _, point: self._stretch(losses, point, None)[0],
+            lambda _, point, after: self._undo_stretch(losses, flags, point, after),
+            kept,
+            (end, fill_zeros(y_out, y_out_bar), fill_zeros(eqx.filter(self.numbers, flags), None)),
+        )
+        if flags.rates:
+            bars = bars._replace(rates=with_infinities(bars.rates))
+        nothing: PyTree = None
+        return start.state, y_bar, dataclasses.replace(self, numbers=bars, losses=nothing)
+
+    def _undo_stretch(
+        self, losses: jax.Array, flags: Numbers, start: _Point, after: PyTree
+    ) -> PyTree:
+        """From the point, costate and numbers' cotangents after a stretch, to those before it."""
+        axes = varying_axes((start, after))
+
+        def undo_one(held: PyTree) -> PyTree:
+            (state, place, chance), costate, bars = held
+            row = read(self.steps.rows, self._step_over(losses, place - 1))
+            is_restored = (row.start == start.place) & (row.restored != row.structure)
+            if self.steps.postselections:
+                costate *= jnp.where(is_restored, 1 / chance, 1)
+            build = functools.partial(self.steps.entries, row.structure)
+            own = self._windows(self.numbers, row)
+            chosen = self._chosen(jnp.where(is_restored, row.restored, row.structure), bytes(flags))
+            state = select(is_restored, start.state, state)
+            state, costate, entries_bar = undo_gates(
+                self.register.backend, chosen, True, build(own), state, costate
+            )
+            (own_bar,) = pull_back(build, (own,), (flags,), entries_bar)
+            sums = jax.tree.map(jnp.add, self._windows(bars, row), own_bar)
+            columns = zip(bars, sums, row.firsts, strict=True)
+            bars = Numbers(
+                *(
+                    x if x is None else jax.lax.dynamic_update_slice_in_dim(x, *new, 0)
+                    for x, *new in columns
+                )
+            )
+            return vary((_Point(state, row.start, chance), costate, bars), axes)
+
+        _, costate, bars = jax.lax.while_loop(
+            lambda held: held[0].place > start.place, undo_one, vary(after, axes)
+        )
+        return start, costate, bars
