@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 
 from adjoint import circuits as qc
 
-from . import changing_circuits, circuits, dynamics, modelling, odes, pennylane_device
+from . import changing_circuits, circuits, dynamics, modelling, odes, open_systems, pennylane_device
 from .harness import Row, table
 from .ode_workloads import WORKLOADS as ODE_WORKLOADS
 
@@ -46,6 +46,7 @@ def main() -> None:
     groups = dict.fromkeys(circuits.BENCHMARKS, circuits.run)
     groups |= dict.fromkeys(changing_circuits.BENCHMARKS, changing_circuits.run)
     groups |= dict.fromkeys(dynamics.BENCHMARKS, dynamics.run)
+    groups |= dict.fromkeys(open_systems.BENCHMARKS, open_systems.run)
     groups |= dict.fromkeys(modelling.BENCHMARKS, modelling.run)
     groups |= {
         "pennylane": lambda _: pennylane_device.run(pennylane_device.BENCHMARKS),

@@ -51,13 +51,25 @@ def statevectors(fn: Callable[..., Any], qubits: int, *args: Any) -> float:
     return fn.lower(*args).compile().memory_analysis().temp_size_in_bytes / (16 << qubits)
 
 
-def _race(label: str, field: dict[str, Callable[[], Any]], target: float) -> Row:
+def race(label: str, field: dict[str, Callable[[], Any]], target: float) -> Row:
     seconds = time_in_turn(field, rounds=3)
     ours = seconds.pop("ours")
     detail = "; ".join(
         [show_seconds(ours), *(f"{n} {show_seconds(s)}" for n, s in seconds.items())]
     )
     return Row(label, min(seconds.values()) / ours, "x", target, detail=detail)
+
+
+def loosest(
+    fn: Callable[..., jax.Array], point: jax.Array, expected: jax.Array, error: float, digits: int
+) -> Callable[[], Any]:
+    """The gradient of `fn(tolerance, point)`, at the loosest tolerance from `10**-digits` down
+    that keeps it within `error`."""
+    for tolerance in 10.0 ** -np.arange(digits, 13):
+        gradient = jax.jit(jax.value_and_grad(functools.partial(fn, float(tolerance))))
+        if jnp.abs(gradient(point)[1] - expected).max() <= error * abs(expected).max():
+            return functools.partial(gradient, point)
+    raise AssertionError(f"{fn} is never accurate enough.")
 
 
 def trotter(qubits: int = 14, steps: int = 400) -> list[Row]:
@@ -105,7 +117,7 @@ def quench(qubits: int = 14) -> list[Row]:
         return qc.expval(qc.Circuit(qubits, qc.Evolve(qc.PauliSum(weights, words), 0, 2)), ones(z))
 
     check_agreement("SciPy", by_scipy(), ours(weights)[0], 1e-8)
-    return [_race("quench-14", {"ours": lambda: ours(weights), "SciPy's value": by_scipy}, 10)]
+    return [race("quench-14", {"ours": lambda: ours(weights), "SciPy's value": by_scipy}, 10)]
 
 
 def _grape(amplitudes: jax.Array) -> jax.Array:
@@ -156,7 +168,7 @@ def grape() -> list[Row]:
     }
     for name, call in field.items():
         check_agreement(name, call()[1], expected[1], 1e-7)
-    return [_race("grape-3", {"ours": ours, **field}, 3), *rows]
+    return [race("grape-3", {"ours": ours, **field}, 3), *rows]
 
 
 def _drive(t: jax.Array, harmonics: jax.Array) -> jax.Array:
@@ -207,20 +219,16 @@ def drive(qubits: int = 12, error: float = 1e-6) -> list[Row]:
         )
         return loss(result.final_state.to_jax()[:, 0])
 
-    def loosest(fn: Callable[..., jax.Array]) -> Callable[[], Any]:
-        for tolerance in 10 ** -np.arange(6.0, 13):
-            gradient = jax.jit(jax.value_and_grad(functools.partial(fn, float(tolerance))))
-            if jnp.abs(gradient(harmonics)[1] - expected).max() <= error * abs(expected).max():
-                return functools.partial(gradient, harmonics)
-        raise AssertionError(f"{fn} is never accurate enough.")
-
     ours = functools.partial(_driven, qubits, 1)
     expected = jax.grad(functools.partial(ours, 1e-12))(harmonics)
     peers = {
         "diffrax Dopri8": functools.partial(by_diffrax, diffrax.Dopri8()),
         "dynamiqs Dopri8": functools.partial(by_dynamiqs, dq.method.Dopri8),
     }
-    return [_race("drive-12", {n: loosest(f) for n, f in {"ours": ours, **peers}.items()}, 3)]
+    calls = {
+        n: loosest(f, harmonics, expected, error, 6) for n, f in {"ours": ours, **peers}.items()
+    }
+    return [race("drive-12", calls, 3)]
 
 
 def pulse_memory() -> list[Row]:
@@ -242,7 +250,7 @@ def sparse(qubits: int = 16) -> list[Row]:
     )
     field = {"ours": ours, "SciPy's product": lambda: np.sum(state.conj() * (matrix @ state)).real}
     check_agreement("SciPy", *(call() for call in field.values()), 1e-9)
-    return [_race("sparse-16", field, 0.5)]
+    return [race("sparse-16", field, 0.5)]
 
 
 BENCHMARKS: dict[str, Callable[[], list[Row]]] = {

@@ -85,3 +85,46 @@ def layered_gate_by_gate_adjoint(qubits, angles):
         undo_layer, [state, image], angles.reshape(-1, qubits, 2), reverse=True
     )
     return jnp.sum(state.conj() * image).real, gradient.reshape(-1)
+
+
+def _contracted(superoperator, wire, qubits, rho):
+    """A 4x4 matrix on one wire's row and column."""
+    blocks = rho.reshape(2**wire, 2, 2 ** (qubits - 1), 2, -1)
+    matrix = superoperator.reshape(2, 2, 2, 2)
+    return jnp.einsum("ijkl,akblc->aibjc", matrix, blocks, precision="highest").reshape(-1)
+
+
+def _written_out(superoperator, wire, qubits, rho):
+    blocks, matrix = (
+        rho.reshape(2**wire, 2, 2 ** (qubits - 1), 2, -1),
+        superoperator.reshape(2, 2, 4),
+    )
+    terms = (
+        matrix[None, :, None, :, k, None] * blocks[:, k // 2, None, :, k % 2, None]
+        for k in range(4)
+    )
+    return sum(terms).reshape(-1)
+
+
+CHANNEL_FORMS = {"contracted": _contracted, "written out": _written_out}
+
+
+def noisy_energy(channel, qubits, angles, rates):
+    """Each wire's rotations and damping are one superoperator, which takes one pass."""
+    gamma, p = rates
+    kept, flipped = jnp.sqrt(1 - gamma), 2 * p / 3
+    damping = jnp.diag(jnp.array([1, kept, kept, 1 - gamma])).at[0, 3].set(gamma)
+    identity = np.eye(2).ravel()
+    depolarising = (1 - 2 * flipped) * np.eye(4) + flipped * np.outer(identity, identity)
+
+    def layer(rho, angles):
+        for wire, (y, z) in enumerate(angles):
+            turn = rz(z) @ ry(y)
+            rho = channel(damping @ jnp.kron(turn, turn.conj()), wire, qubits, rho)
+        for wire in range(qubits - 1):
+            rho = channel(depolarising, wire + 1, qubits, _cnot(wire + qubits, _cnot(wire, rho)))
+        return rho, None
+
+    rho = jax.lax.scan(layer, zero_state(2 * qubits, angles), angles.reshape(-1, qubits, 2))[0]
+    matrix = jax.vmap(functools.partial(_ising, qubits))(jnp.eye(2**qubits))
+    return jnp.sum(matrix.ravel() * rho.real)

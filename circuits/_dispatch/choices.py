@@ -20,7 +20,7 @@ from .backend import XLA
 
 
 class Choices(NamedTuple):
-    """Runs that all have the same number of entries."""
+    """Runs with the same number of entries. Each is given a state, even if it is `from_zero`."""
 
     runs: tuple[GateSpec, ...]
 
@@ -63,5 +63,5 @@ def _grouped(kernel: Kernel, choices: Choices) -> tuple[list[GateSpec | PaddedPl
             stacked = jax.tree.map(lambda *rows: np.stack(rows), *(plan.arrays for plan in own))
             groups.append(own[0]._replace(arrays=stacked))
         else:
-            groups.append(choices.runs[numbers[0]])
+            groups.append(choices.runs[numbers[0]]._replace(from_zero=False))
     return groups, places

@@ -183,11 +183,21 @@ def _part_rows(operations: Sequence[Operation]) -> dict[tuple[object, ...], int]
 
 
 class Steps:
-    """The steps of some operations whose outcomes have been placed. It is hashed by identity."""
+    """The steps of some operations whose outcomes have been placed. It is hashed by identity.
+
+    If they start `from_zero`, the first structure serves the first long step alone, so that a back
+    end may leave out the wires that are still 0.
+    """
 
     def __init__(
-        self, qubits: int, spare_wires: int, operations: Sequence[Operation], first_gate: int
+        self,
+        qubits: int,
+        spare_wires: int,
+        operations: Sequence[Operation],
+        first_gate: int,
+        from_zero: bool,
     ) -> None:
+        self.from_zero = from_zero
         self._to_column, self.qubits = qubits + spare_wires, 2 * qubits + spare_wires
         numbered = [(k, own) for k, op in enumerate(operations) for own in _simplified(op)]
         simple = [op for _, op in numbered]
@@ -204,14 +214,18 @@ class Steps:
         """For each channel's index among the operations, its short step and its simple form."""
         self.never_inverted = np.array([b > a and _is_never_inverted(simple[a]) for a, b in short])
 
-        known: dict[tuple[Operation, ...], int] = {}
-        structure = [known.setdefault(tuple(simple[a:b]), len(known)) for a, b in long + short]
-        self._layout = _Layout(list(known))
+        numbers: dict[tuple[bool, tuple[Operation, ...]], int] = {}
+        structure = [
+            numbers.setdefault((from_zero and k == 0, tuple(simple[a:b])), len(numbers))
+            for k, (a, b) in enumerate(long + short)
+        ]
+        known = [own for _, own in numbers]
+        self._layout = _Layout(known)
         self.widths = tuple(self._layout.widths.tolist())
         self._formulas: dict[Part, int] = {Part(Kind.PAIR, ()): 0}
         self.structures, tables = zip(*map(self._place, known), strict=True)
         self._tables = jax.tree.map(lambda *rows: np.array(rows, np.int32), *tables)
-        lone = [k for own, k in known.items() if len(own) == 1 and not own[0].is_unitary]
+        lone = [k for k, own in enumerate(known) if len(own) == 1 and not own[0].is_unitary]
         self.restored = tuple(self.structures[k].restored() for k in lone)
         restored = np.arange(len(known))
         restored[lone] = len(known) + np.arange(len(lone))
@@ -324,6 +338,10 @@ def _superoperators(mixing: Sequence[jax.Array]) -> jax.Array:
 
 @functools.lru_cache(maxsize=64)
 def steps_of(
-    qubits: int, spare_wires: int, operations: tuple[Operation, ...], first_gate: int
+    qubits: int,
+    spare_wires: int,
+    operations: tuple[Operation, ...],
+    first_gate: int,
+    from_zero: bool,
 ) -> Steps:
-    return Steps(qubits, spare_wires, operations, first_gate)
+    return Steps(qubits, spare_wires, operations, first_gate, from_zero)

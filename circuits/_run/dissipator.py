@@ -15,13 +15,14 @@ from .._base.indexing import HIGHEST
 from .._base.pauli_words import Word
 from .._gates.constructors import MAX_MATRIX_WIRES, some_wires
 from .._measure.observable import plain_array
-from .._measure.pauli_sum import PauliSum, _Words
 from .._state.mixed_register import MixedRegister
 
 _MOST_EXPANDED_WIRES = 4
 _MOST_TERMS = 16
 """Its words on the row and the column are as many as the square of this."""
 
+Turned = tuple[bool, Word]
+"""Whether a word is multiplied by `i`, and the word."""
 _Term = tuple[int, int, bool]
 """The two masks of a word on the operator's own wires, and whether the term is imaginary."""
 
@@ -81,8 +82,8 @@ class Dissipator(eqx.Module):
         xp = array_module(self.numbers)
         return xp.max(abs(xp.asarray(self.numbers)), initial=0) ** 2
 
-    def as_words(self, register: MixedRegister, dtype: np.dtype) -> list[PauliSum]:
-        """Sums `A` and `B` on the row's and the column's wires, such that the map is `A + iB`."""
+    def as_words(self, register: MixedRegister, dtype: np.dtype) -> tuple[list[Turned], jax.Array]:
+        """The map as words on the row's and the column's wires, and their real weights."""
         assert self.terms is not None
         rows, columns = (
             dict(enumerate(self.wires)),
@@ -105,16 +106,14 @@ class Dissipator(eqx.Module):
                 factor * phase * (-1) ** square.y_count / 2
             )
         numbers = jnp.asarray(self.numbers, jnp.finfo(dtype).dtype)
-        sums = []
-        for part in np.real, np.imag:
-            forms = {word: part(form + form.T) / 2 for word, form in products.items()}
-            forms = {word: form for word, form in forms.items() if form.any()}
-            stack = np.array(list(forms.values()), numbers.dtype).reshape(
-                len(forms), *[len(numbers)] * 2
-            )
-            weights = jnp.einsum("wjk,j,k->w", stack, numbers, numbers, precision=HIGHEST)
-            sums.append(PauliSum(weights, _Words(forms)))
-        return sums
+        forms = {
+            (is_imaginary, word): form
+            for word, product in products.items()
+            for is_imaginary, part in ((False, product.real), (True, product.imag))
+            if (form := (part + part.T) / 2).any()
+        }
+        stack = np.array(list(forms.values()), numbers.dtype).reshape(len(forms), *numbers.shape * 2)
+        return list(forms), jnp.einsum("wjk,j,k->w", stack, numbers, numbers, precision=HIGHEST)
 
     def apply(self, register: MixedRegister, state: jax.Array) -> jax.Array:
         """The map, for an operator that is held as its matrix."""

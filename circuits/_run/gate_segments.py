@@ -39,15 +39,16 @@ def gate_segments(
             sum(len(op.type.angles) for op in before),
             sum(op.matrix_size for op in before),
         )
+        is_first = from_zero and not segments
         if isinstance(register, MixedRegister):
             noisy, checks = noisy_run(
-                register, gates, own, (start, angle, matrix), state_like.dtype
+                register, gates, own, (start, angle, matrix), state_like.dtype, is_first
             )
             segments.append(noisy)
             faults.extend(checks)
             return
         blocks = padded or blocks_of(len(register.wires), own, start)
-        settings = blocks, state_like.dtype, register.backend, from_zero and not segments
+        settings = blocks, state_like.dtype, register.backend, is_first
         run = GateRun(gates._angles, gates._matrices, angle, matrix, *settings)
         faults.extend(jax.lax.stop_gradient(run).faults())
         segments.extend(

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,14 +18,15 @@ from adjoint.solvers._flow.segment import Flow
 from adjoint.solvers._interval import Interval
 from adjoint.solvers._problem.system import Functions
 
+from .._base.arrays import add_up
 from .._base.checks import Fault
 from .._gates.gate import Operation
 from .._measure.observable import Observable
-from .._measure.pauli_sum import PauliSum, _Words
+from .._measure.pauli_sum import PauliSum
 from .._state.mixed_register import MixedRegister
-from .dissipator import Dissipator
-from .exponential import Generator
-from .pulse import Pulse
+from .dissipator import Dissipator, Turned
+from .piecewise import Piecewise
+from .pulse import FEWEST_STEPS, Pulse
 
 _HIGH_ORDER_BYTES = 1 << 20
 """The eighth-order method takes far fewer steps, but holds twice the stages."""
@@ -74,63 +76,90 @@ def mixed_pulse(
     return Chain((rows, Conjugated(columns))), faults
 
 
-def _as_words(term: Observable | Dissipator, register: MixedRegister, dtype: np.dtype) -> PyTree:
-    """Sums `A` and `B` such that a term's part of the equation is `A + iB`, or `None`."""
+def _as_words(
+    term: Observable | Dissipator, register: MixedRegister, dtype: np.dtype
+) -> tuple[list[Turned], jax.Array] | None:
+    """A term's part of the equation as weighted words, if it has that form."""
     if isinstance(term, Dissipator):
         return None if term.terms is None else term.as_words(register, dtype)
     if not isinstance(term, PauliSum):
         return None
-    places = {wire: register.column(wire) for wire in term.wires}
-    words = _Words([*term._words, *(word.moved(places) for word in term._words)])
-    weights = term._weights(dtype)
+    places, weights = {wire: register.column(wire) for wire in term.wires}, term._weights(dtype)
+    words = [*term._words, *(word.moved(places) for word in term._words)]
     conjugates = np.array([(-1) ** word.y_count for word in term._words], weights.dtype) * weights
-    return [
-        PauliSum(weights[:0], _Words()),
-        PauliSum(jnp.concatenate([-weights, conjugates]), words),
-    ]
+    return [(True, word) for word in words], jnp.concatenate([-weights, conjugates])
+
+
+class _Equation(eqx.Module):
+    """The right side of Lindblad's equation. All its Pauli words share two passes over the state."""
+
+    pulse: Pulse
+    """With only the terms that are not words, and the coefficients that `steady` does not hold."""
+    steady: jax.Array
+    """The words' weights from all the terms whose coefficients are constant. As one array, the
+    solver judges their gradients together, and does not resolve each tiny one."""
+    changing: dict[int, jax.Array]
+    """Their weights in each other term."""
+    words: tuple[Turned, ...] = eqx.field(static=True)
+    conditions: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    register: MixedRegister = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, pulse: Pulse, op: Operation, register: MixedRegister, dtype: np.dtype) -> Self:
+        found = {k: _as_words(term, register, dtype) for k, term in enumerate(pulse.observables)}
+        sums = {k: own for k, own in found.items() if own and own[0]}
+        words = sorted({word for own, _ in sums.values() for word in own})
+        places = {word: place for place, word in enumerate(words)}
+        steady, changing = jnp.zeros(len(words), jnp.finfo(dtype).dtype), {}
+        constants = list(pulse.constants)
+        for k, (own, weights) in sums.items():
+            weights = add_up(weights, np.array([places[word] for word in own]), len(words))
+            if constants[k] is None or isinstance(constants[k], Piecewise):
+                changing[k] = weights
+            else:
+                steady += jnp.asarray(constants[k], steady.dtype) * weights
+                constants[k] = np.zeros(())
+        others = tuple(None if found[k] else term for k, term in enumerate(pulse.observables))
+        rest = dataclasses.replace(pulse, observables=others, constants=tuple(constants))
+        return cls(rest, steady, changing, tuple(words), op.conditions, register)
+
+    def __call__(self, t: jax.Array, state: jax.Array) -> jax.Array:
+        register, images = self.register, []
+        amplitudes = [jnp.asarray(c, self.steady.dtype) for c in self.pulse.coefficients_at(t)]
+        weights = sum((amplitudes[k] * own for k, own in self.changing.items()), self.steady)
+        real = sum(not is_imaginary for is_imaginary, _ in self.words)
+        for unit, part in (1, slice(real)), (1j, slice(real, None)):
+            if words := [word for _, word in self.words[part]]:
+                images.append(unit * register.apply_words(words, weights[part], state))
+        for term, amplitude in zip(self.pulse.observables, amplitudes, strict=True):
+            if isinstance(term, Dissipator):
+                images.append(amplitude * term.apply(register, state))
+            elif term is not None:
+                right = term._apply(register.transposed, state.conj()).conj()
+                images.append(1j * amplitude * (right - term._apply(register, state)))
+        image = functools.reduce(jnp.add, images) if images else 0 * state
+        if not self.conditions:
+            return image
+        wires, values = zip(*self.conditions, strict=True)
+        return register.select(wires, values, image)
 
 
 def _dissipative_flow(
     pulse: Pulse, op: Operation, register: MixedRegister, state_like: jax.ShapeDtypeStruct
 ) -> Segment:
     """Its state cannot be solved backward, so the solver keeps anchors for it."""
-    sums = [_as_words(term, register, state_like.dtype) for term in pulse.observables]
-    field = functools.partial(_derivative, register, op.conditions)
+    equation = _Equation.of(pulse, op, register, state_like.dtype)
     is_small = state_like.size * state_like.dtype.itemsize <= _HIGH_ORDER_BYTES
+    is_high_order = is_small and state_like.dtype == np.complex128
     request = Request(
-        Functions(field, (pulse, sums)),
+        Functions(lambda t, state, equation: equation(t, state), equation),
         [pulse.t0, pulse.t1],
-        method="dop853" if is_small and state_like.dtype == np.complex128 else "dopri5",
-        **pulse.solver_controls(register, state_like.dtype),
+        method="dop853" if is_high_order else "dopri5",
+        # With twice the stages, half the steps look at the coefficients as often.
+        **pulse.solver_controls(register, state_like.dtype, FEWEST_STEPS // (1 + is_high_order)),
     )
     caller = JaxSettings.current()
     with caller.unchecked():
         problem, flattening, _ = build_problem(request, state_like, caller)
     settings = dataclasses.replace(problem.settings, is_linear=True)
     return Interval(Flow(dataclasses.replace(problem, settings=settings)), flattening)
-
-
-def _derivative(
-    register: MixedRegister,
-    conditions: Sequence[tuple[int, int]],
-    t: jax.Array,
-    state: jax.Array,
-    args: PyTree,
-) -> jax.Array:
-    (pulse, sums), images = args, []
-    amplitudes = [jnp.asarray(c, state.real.dtype) for c in pulse.coefficients_at(t)]
-    pairs = [(own, a) for own, a in zip(sums, amplitudes, strict=True) if own is not None]
-    for part, unit in enumerate((1, 1j) if pairs else ()):
-        terms = [own[part] for own, _ in pairs]
-        if (generator := Generator.of(terms, (), register)).words:
-            images.append(unit * generator(*generator.split(terms, [a for _, a in pairs]), state))
-    for term, own, amplitude in zip(pulse.observables, sums, amplitudes, strict=True):
-        if own is None and isinstance(term, Dissipator):
-            images.append(amplitude * term.apply(register, state))
-        elif own is None:
-            right = term._apply(register.transposed, state.conj()).conj()
-            images.append(1j * amplitude * (right - term._apply(register, state)))
-    image = functools.reduce(jnp.add, images) if images else 0 * state
-    if not conditions:
-        return image
-    return register.select([wire for wire, _ in conditions], [v for _, v in conditions], image)

@@ -27,6 +27,7 @@ def noisy_run(
     operations: Sequence[Operation],
     firsts: tuple[int, int, int],
     dtype: np.dtype,
+    from_zero: bool,
 ) -> tuple[NoisyRun, list[Fault]]:
     """For some of the gates' operations, and the checks on their rates and matrices.
 
@@ -46,7 +47,9 @@ def noisy_run(
     stacks = _superoperators(operations, matrices)
     faults += channel_faults(operations, first_gate, jax.lax.stop_gradient(matrices), limit)
 
-    steps = steps_of(register.qubits, register.spare_wires, Operations(operations), first_gate)
+    steps = steps_of(
+        register.qubits, register.spare_wires, Operations(operations), first_gate, from_zero
+    )
     numbers = angles, rates, _in_order(operations, given + stacks, matrices[:0])
     padded = (jnp.pad(x, (0, width)) for x, width in zip(numbers, steps.widths, strict=True))
     return NoisyRun(Numbers(*padded), _losses(steps, rates, stacks), steps, register), faults

@@ -172,12 +172,12 @@ class Pulse(eqx.Module):
             **self.solver_controls(register, state_like.dtype),
         )
 
-    def solver_controls(self, register: Register, dtype: np.dtype) -> dict[str, Any]:
+    def solver_controls(self, register: Register, dtype: np.dtype, fewest_steps: int = FEWEST_STEPS) -> dict[str, Any]:
         duration = jax.lax.stop_gradient(jnp.abs(self.t1 - self.t0))
         tolerance, finest = self._tolerance(dtype), 4 * float(jnp.finfo(dtype).eps)
         # The solver bounds the mean error of an entry, so idle wires would dilute it.
         each_entry = tolerance / math.sqrt(2 ** (len(register.wires) + 1))
-        longest = jnp.where(duration > 0, duration / FEWEST_STEPS, 1)
+        longest = jnp.where(duration > 0, duration / fewest_steps, 1)
         longest = longest if self.max_step is None else jnp.minimum(longest, self.max_step)
         return {
             "rtol": max(each_entry, finest),

@@ -74,8 +74,6 @@ def run_program(
         start = register.prepare(jnp.ones(1, dtype), ()) if start is None else start
         return _run_steps(register, state_like, gates, measurements, start, key, gradient, finish)
     start = _prepared_state(register, gates, dtype) if start is None else start
-    if register.is_mixed and start is None:
-        start = register.prepare(jnp.ones(1, dtype), ())
     segments, faults = gate_segments(register, gates, state_like, start is None, padded)
     if isinstance(register, ShardedRegister) and start is None:
         start = register.prepare(jnp.ones(1, dtype), ())
