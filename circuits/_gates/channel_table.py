@@ -84,3 +84,9 @@ _ROWS = [
 
 CHANNELS = {row.name: row for row in _ROWS}
 RESET, MID_MEASURE = CHANNELS["Reset"], CHANNELS["MidMeasure"]
+
+
+def mixing_of(row: GateType, rates: jax.Array) -> list[jax.Array]:
+    """The fields of `Mixing`, as vectors, from a row of rates for each channel."""
+    assert row.mixing is not None
+    return [jnp.broadcast_to(jnp.asarray(x, rates.dtype), len(rates)) for x in row.mixing(*rates.T)]

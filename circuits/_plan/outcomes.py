@@ -88,6 +88,12 @@ def _uses(operations: Sequence[Operation], wanted: Sequence[str]) -> _Uses:
     return uses
 
 
+def check_outcomes_exist(operations: Operations) -> None:
+    """That each condition comes after a measurement of its outcome."""
+    if not operations.are_unitary:
+        _uses(operations, ())
+
+
 def _conditions(op: Operation, read: Sequence[_Outcome]) -> dict[int, int]:
     return {one.wire: value for one, (_, value) in zip(read, op.conditions, strict=True)}
 

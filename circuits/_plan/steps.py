@@ -21,7 +21,7 @@ import numpy as np
 from adjoint._tracing.loops import read
 
 from .._base.indexing import gather
-from .._gates.channel_table import CHANNELS, MID_MEASURE, RESET
+from .._gates.channel_table import CHANNELS, MID_MEASURE, RESET, mixing_of
 from .._gates.gate import Operation
 from .._gates.parts import Form, Kind, Part
 from .._gates.table import GateType, Takes, pauli_frame
@@ -316,12 +316,6 @@ class Steps:
             sections.append(_superoperators(mixing_of(row, gather(rates, places))).astype(dtype))
         constants = np.array(list(itertools.chain(*self._layout.constants)), dtype)
         return jnp.concatenate([*sections, constants])
-
-
-def mixing_of(row: GateType, rates: jax.Array) -> list[jax.Array]:
-    """The fields of `Mixing`, as vectors, from a row of rates for each channel."""
-    assert row.mixing is not None
-    return [jnp.broadcast_to(jnp.asarray(x, rates.dtype), len(rates)) for x in row.mixing(*rates.T)]
 
 
 def _superoperators(mixing: Sequence[jax.Array]) -> jax.Array:

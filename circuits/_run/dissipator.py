@@ -112,7 +112,9 @@ class Dissipator(eqx.Module):
             for is_imaginary, part in ((False, product.real), (True, product.imag))
             if (form := (part + part.T) / 2).any()
         }
-        stack = np.array(list(forms.values()), numbers.dtype).reshape(len(forms), *numbers.shape * 2)
+        stack = np.array(list(forms.values()), numbers.dtype).reshape(
+            len(forms), *numbers.shape * 2
+        )
         return list(forms), jnp.einsum("wjk,j,k->w", stack, numbers, numbers, precision=HIGHEST)
 
     def apply(self, register: MixedRegister, state: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ from adjoint.solvers._problem.system import Functions
 
 from .._base.arrays import add_up
 from .._base.checks import Fault
+from .._base.memory import available_bytes, check_density_fits
 from .._gates.gate import Operation
 from .._measure.observable import Observable
 from .._measure.pauli_sum import PauliSum
@@ -28,8 +29,11 @@ from .dissipator import Dissipator, Turned
 from .piecewise import Piecewise
 from .pulse import FEWEST_STEPS, Pulse
 
-_HIGH_ORDER_BYTES = 1 << 20
+_HIGH_ORDER_BYTES = 256 << 10
 """The eighth-order method takes far fewer steps, but holds twice the stages."""
+# The density matrices that a solve holds, rounded up from XLA's own buffer assignments.
+_FOR_THE_VALUE, _FOR_THE_GRADIENT, _FOR_AN_ANCHOR = 20, 56, 9
+_FEWEST_ANCHORS, _USUAL_ANCHORS = 2, 16
 
 
 class Conjugated(Segment):
@@ -53,6 +57,25 @@ class Conjugated(Segment):
         *before, bar = self.inner.backward(after[0], after[1], observed_bar, saved, inner)
         y, y_bar = jax.tree.map(jnp.conj, before)
         return y, y_bar, Conjugated(bar)
+
+
+class _RoomForGradient(Segment):
+    """Leaves the state alone. It refuses a gradient that cannot fit, and lets a value through."""
+
+    sizes: tuple[int, int, np.dtype] = eqx.field(static=True)
+
+    def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
+        return y, None
+
+    def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        least = _FOR_THE_GRADIENT + _FEWEST_ANCHORS * _FOR_AN_ANCHOR
+        check_density_fits(*self.sizes, least, "The gradient of Evolve with dissipators")
+        return y, None, None
+
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        return y_out, y_out_bar, None
 
 
 def mixed_pulse(
@@ -91,7 +114,7 @@ def _as_words(
 
 
 class _Equation(eqx.Module):
-    """The right side of Lindblad's equation. All its Pauli words share two passes over the state."""
+    """The right side of Lindblad's equation. Its Pauli words share two passes over the state."""
 
     pulse: Pulse
     """With only the terms that are not words, and the coefficients that `steady` does not hold."""
@@ -149,17 +172,24 @@ def _dissipative_flow(
 ) -> Segment:
     """Its state cannot be solved backward, so the solver keeps anchors for it."""
     equation = _Equation.of(pulse, op, register, state_like.dtype)
-    is_small = state_like.size * state_like.dtype.itemsize <= _HIGH_ORDER_BYTES
-    is_high_order = is_small and state_like.dtype == np.complex128
+    size = state_like.size * state_like.dtype.itemsize
+    is_high_order = size <= _HIGH_ORDER_BYTES and state_like.dtype == np.complex128
+    sizes = register.qubits, register.spare_wires, state_like.dtype
+    check_density_fits(*sizes, _FOR_THE_VALUE, "Evolve with dissipators")
+    # With twice the stages, half the steps look at the coefficients as often.
+    controls = pulse.solver_controls(register, sizes[2], FEWEST_STEPS // (1 + is_high_order))
+    anchors = (available_bytes() // 2 // size - _FOR_THE_GRADIENT) // _FOR_AN_ANCHOR
+    if (anchors := max(anchors, _FEWEST_ANCHORS)) < _USUAL_ANCHORS:
+        controls["options"] = dataclasses.replace(controls["options"], anchors=anchors)
     request = Request(
         Functions(lambda t, state, equation: equation(t, state), equation),
         [pulse.t0, pulse.t1],
         method="dop853" if is_high_order else "dopri5",
-        # With twice the stages, half the steps look at the coefficients as often.
-        **pulse.solver_controls(register, state_like.dtype, FEWEST_STEPS // (1 + is_high_order)),
+        **controls,
     )
     caller = JaxSettings.current()
     with caller.unchecked():
         problem, flattening, _ = build_problem(request, state_like, caller)
     settings = dataclasses.replace(problem.settings, is_linear=True)
-    return Interval(Flow(dataclasses.replace(problem, settings=settings)), flattening)
+    flow = Interval(Flow(dataclasses.replace(problem, settings=settings)), flattening)
+    return Chain((_RoomForGradient(sizes), flow))

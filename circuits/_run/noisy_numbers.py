@@ -10,11 +10,12 @@ import numpy as np
 from .._base.arrays import take
 from .._base.checks import Fault, tolerance
 from .._base.indexing import HIGHEST
+from .._gates.channel_table import mixing_of
 from .._gates.channels import alike_channels, channel_faults
 from .._gates.gate import Gate, Operation, Operations
 from .._gates.table import GATES, GateType, Takes
 from .._plan.blocks import blocks_of
-from .._plan.steps import Numbers, Steps, given_size, mixing_of, steps_of
+from .._plan.steps import Numbers, Steps, given_size, steps_of
 from .._state.mixed_register import MixedRegister
 from .noisy_run import NoisyRun
 

@@ -172,7 +172,9 @@ class Pulse(eqx.Module):
             **self.solver_controls(register, state_like.dtype),
         )
 
-    def solver_controls(self, register: Register, dtype: np.dtype, fewest_steps: int = FEWEST_STEPS) -> dict[str, Any]:
+    def solver_controls(
+        self, register: Register, dtype: np.dtype, fewest_steps: int = FEWEST_STEPS
+    ) -> dict[str, Any]:
         duration = jax.lax.stop_gradient(jnp.abs(self.t1 - self.t0))
         tolerance, finest = self._tolerance(dtype), 4 * float(jnp.finfo(dtype).eps)
         # The solver bounds the mean error of an entry, so idle wires would dilute it.

@@ -33,7 +33,8 @@ def from_qiskit(
 
     Qubit `k` becomes wire `k`, so expectations agree, and states agree with Qiskit's after its
     `reverse_qargs()`. `parameters` gives the free parameters their values, which may be traced:
-    an array in the order of `source.parameters`, or a dict. Needs the `qiskit` extra.
+    an array in the order of `source.parameters`, or a dict. `Kraus` instructions, resets, `if_test`
+    and `switch` are read, and so are measurements, unless they are final. Needs the `qiskit` extra.
     """
     require("qiskit", "qiskit", "from_qiskit")
     from ._qiskit import convert
@@ -49,7 +50,8 @@ def from_pennylane(
     A sum, a multiple, or an operator known to be Hermitian becomes an observable, unless `as_gate`
     is set. A measurement becomes one for `measure`, and a list is converted item by item. Wires
     labelled 0, 1, 2 and so on keep their numbers; for other labels, list them all in
-    `wire_order`. Parameters may be traced by JAX. Needs the `pennylane` extra.
+    `wire_order`. Parameters may be traced by JAX. A tape's measurements in mid-circuit get the
+    names `"m0"`, `"m1"` and so on. Needs the `pennylane` extra.
     """
     require("pennylane", "pennylane", "from_pennylane")
     from ._pennylane.convert import convert
@@ -67,8 +69,9 @@ def to_qiskit(
     """A `Circuit` as a `QuantumCircuit`, or a `PauliSum` as a `SparsePauliOp`.
 
     Wire `k` becomes qubit `k`, and the global phase is kept. Gates that Qiskit lacks are decomposed
-    exactly. A sum ends at its last wire, unless `num_wires` widens it to match a circuit. `Evolve`
-    and traced values raise a `ValueError`. Needs the `qiskit` extra.
+    exactly. A sum ends at its last wire, unless `num_wires` widens it to match a circuit. Channels
+    become `Kraus` instructions. Postselection, `Evolve` and traced values raise a `ValueError`.
+    Needs the `qiskit` extra.
     """
     require("qiskit", "qiskit", "to_qiskit")
     from ._export.qiskit import export_circuit, export_sum

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -16,10 +17,23 @@ from adjoint._extras import require
 from .._base.arrays import Numbers, as_array, to_leaf, unstacked
 from .._base.pauli_words import Word
 from .._gates import constructors as gates
+from .._gates.channels import QubitChannel
 from .._gates.circuit import Circuit
 from .._gates.gate import Gate, join
 from .._measure.pauli_sum import PauliSum
 from ._exponential import all_commute, pauli_exponential
+from ._feedback import (
+    NOTHING_ASSUMED,
+    Assumed,
+    Outcomes,
+    assumed_bit,
+    bit_name,
+    cases,
+    circuit_from,
+    collapse,
+    conditional,
+)
+from ._qiskit_conditions import chosen_block
 
 GivenValues: TypeAlias = Numbers | Mapping[qk.Parameter | qk.ParameterVector | str, Numbers] | None
 Values = Mapping[qk.Parameter, ArrayLike]
@@ -82,6 +96,11 @@ class _Instruction(NamedTuple):
     wires: tuple[int, ...]
     controls: Controls = ()
     inverted: bool = False
+    bits: tuple[str, ...] = ()
+    names: Mapping[qk.Clbit, str] = MappingProxyType({})
+    """The names of its own classical bits, and of all those of the circuit that it is in."""
+    assumed: Assumed = NOTHING_ASSUMED
+    """The outcomes of the branch that it is in."""
 
 
 def convert(
@@ -162,68 +181,86 @@ def convert_circuit(
     circuit: qk.QuantumCircuit, values: Values, place_of: Callable[[int], str]
 ) -> Circuit:
     """`place_of` words an instruction's index for an error."""
-    converted: list[Gate] = []
-    used: set[int] = set()
-    measured: set[int] = set()
+    converted, outcomes = list[Gate](), Outcomes()
 
-    def qubit_name(wire: int) -> str:
-        registers = circuit.find_bit(circuit.qubits[wire]).registers
-        return f"{registers[0][0].name}[{registers[0][1]}]" if registers else f"qubit {wire}"
+    def name_of(bit: qk.Clbit) -> str:
+        index, registers = circuit.find_bit(bit)
+        register, place = registers[0] if registers else (None, 0)
+        return bit_name(register.name, place, register.size) if register else f"clbit {index}"
 
-    def add(
-        operation: qk.Operation, wires: tuple[int, ...], controls: Controls, inverted: bool
-    ) -> None:
-        touched = {*wires, *(wire for wire, _ in controls)}
-        if isinstance(operation, qk.Measure):
-            measured.update(wires)
-        elif late := touched & measured:
-            raise ValueError(
-                f"{operation.name} acts on {qubit_name(min(late))} after it is measured, so the "
-                "circuit is not unitary. Move the measurement to the end."
-            )
-        elif not isinstance(operation, qk.Reset):
-            gate = _gate(operation, wires, values)
-            gate = gate.inverse() if inverted else gate
-            converted.append(gate.controlled(*zip(*controls, strict=True)) if controls else gate)
-            used.update(touched)
-        elif touched & used:
-            raise ValueError(
-                f"reset acts on {qubit_name(wires[0])} after a gate has, so the circuit is not "
-                "unitary. Use a fresh qubit."
-            )
+    def add(one: _Instruction) -> None:
+        conditions = outcomes.conditions(one.assumed)
+        if isinstance(one.operation, qk.Measure | qk.Reset):
+            gate = collapse(outcomes.measured(one.bits[0]).name if one.bits else None, one.wires[0])
+        else:
+            gate = _gate(one.operation, one.wires, values)
+        gate = gate.inverse() if one.inverted else gate
+        gate = gate.controlled(*zip(*one.controls, strict=True)) if one.controls else gate
+        converted.append(conditional(conditions, gate))
 
-    for index, instruction in enumerate(_body(circuit, range(circuit.num_qubits))):
+    names = map(name_of, circuit.clbits)
+    for index, instruction in enumerate(_body(circuit, range(circuit.num_qubits), names)):
         try:
-            for part in _expanded(instruction):
-                add(*part)
+            for part in _expanded(instruction, outcomes):
+                add(part)
         except (ValueError, ArithmeticError, QiskitError) as error:
             raise ValueError(f"{place_of(index)}: {getattr(error, 'message', error)}") from None
-    return Circuit(circuit.num_qubits, converted)
+    return circuit_from(circuit.num_qubits, converted)
 
 
-def _body(circuit: qk.QuantumCircuit, wires: Sequence[int]) -> Iterator[_Instruction]:
+def _body(
+    circuit: qk.QuantumCircuit, wires: Sequence[int], bits: Iterable[str]
+) -> Iterator[_Instruction]:
     wire_of = dict(zip(circuit.qubits, wires, strict=True))
+    name_of = dict(zip(circuit.clbits, bits, strict=True))
     for one in circuit.data:
-        yield _Instruction(one.operation, tuple(wire_of[qubit] for qubit in one.qubits))
+        own = tuple(wire_of[qubit] for qubit in one.qubits)
+        yield _Instruction(
+            one.operation, own, bits=tuple(name_of[bit] for bit in one.clbits), names=name_of
+        )
     if circuit.global_phase != 0:
         yield _Instruction(library.GlobalPhaseGate(circuit.global_phase), ())
 
 
-def _expanded(instruction: _Instruction) -> Iterator[_Instruction]:
+def _expanded(instruction: _Instruction, outcomes: Outcomes) -> Iterator[_Instruction]:
     """Operations with no parts. A stack and not recursion, as definitions may nest deeply."""
     stack = [instruction]
     while stack:
         whole = stack.pop()
-        if (parts := _parts(whole.operation, whole.wires)) is None:
+        if isinstance(whole.operation, qk.IfElseOp | qk.SwitchCaseOp):
+            stack += reversed(list(_branches(whole, outcomes)))
+        elif (parts := _parts(whole.operation, whole.wires, whole.bits)) is None:
             yield whole
-            continue
-        stack += [
-            _Instruction(operation, wires, whole.controls + controls, whole.inverted != inverted)
-            for operation, wires, controls, inverted in (parts if whole.inverted else parts[::-1])
-        ]
+        else:
+            stack += [
+                part._replace(
+                    controls=whole.controls + part.controls,
+                    inverted=whole.inverted != part.inverted,
+                    assumed=whole.assumed,
+                )
+                for part in (parts if whole.inverted else parts[::-1])
+            ]
 
 
-def _parts(operation: qk.Operation, wires: tuple[int, ...]) -> list[_Instruction] | None:
+def _branches(whole: _Instruction, outcomes: Outcomes) -> Iterator[_Instruction]:
+    """The instructions of its blocks, once for each case in which they run."""
+
+    def choose(assumed: Assumed) -> int | None:
+        def read(bit: qk.Clbit) -> int:
+            outcome = outcomes.latest.get(whole.names[bit])
+            return 0 if outcome is None else assumed_bit(assumed, outcome)
+
+        return chosen_block(whole.operation, read)
+
+    for assumed, chosen in cases(choose, whole.assumed):
+        if chosen is not None:
+            for part in _body(whole.operation.blocks[chosen], whole.wires, whole.bits):
+                yield part._replace(assumed=assumed)
+
+
+def _parts(
+    operation: qk.Operation, wires: tuple[int, ...], bits: tuple[str, ...]
+) -> list[_Instruction] | None:
     """What it is made of, in order, or `None` if it becomes a gate as it is."""
     if _same_gate(operation) or isinstance(operation, library.UnitaryGate):
         return None
@@ -231,8 +268,8 @@ def _parts(operation: qk.Operation, wires: tuple[int, ...]) -> list[_Instruction
         return []
     if isinstance(operation, qk.ControlFlowOp):
         raise ValueError(
-            f"{operation.name} is classical control flow, which a unitary circuit cannot "
-            "hold. Unroll loops, and write conditions as controlled gates."
+            f"{operation.name} is not read: of classical control flow, only if_test and switch "
+            "are. Unroll loops, and take gates out of boxes."
         )
     if isinstance(operation, qk.AnnotatedOperation):
         return _without_last_modifier(operation, wires)
@@ -244,7 +281,7 @@ def _parts(operation: qk.Operation, wires: tuple[int, ...]) -> list[_Instruction
     elif (base := _controlled_base(operation)) is not None:
         return [_under_controls(base, wires, operation)]
     definition = getattr(operation, "definition", None)
-    return None if definition is None else list(_body(definition, wires))
+    return None if definition is None else list(_body(definition, wires, bits))
 
 
 def _under_controls(
@@ -315,6 +352,8 @@ def _controlled_base(operation: qk.Operation) -> qk.Gate | None:
 def _gate(operation: qk.Operation, wires: tuple[int, ...], values: Values) -> Gate:
     if make := _same_gate(operation):
         return make(*(_evaluate(angle, values) for angle in operation.params), wires=wires)
+    if operation.name == "kraus" and type(operation) is qk.Instruction:
+        return QubitChannel(operation.params, wires[::-1])
     if isinstance(operation, library.PauliEvolutionGate):
         hamiltonian = _hamiltonian(operation)
         weights = to_leaf(as_array(hamiltonian.coeffs.real.tolist()))

@@ -4,8 +4,10 @@ import itertools
 from typing import Literal
 
 from ..._gates.circuit import Circuit
+from ..._gates.table import Takes
 from .decompose import decompose
 from .listing import listed
+from .outcomes import ClassicalBits
 from .qelib import in_qelib
 from .standard import Standard
 
@@ -23,13 +25,25 @@ def to_qasm(circuit: Circuit, *, version: Literal[2, 3] = 3, measure: bool = Fal
 
     Gates that the standard library lacks are decomposed exactly. Version 3 keeps the global phase.
     Version 2 drops it, and has at most two controls on a gate. `measure` ends the program by
-    measuring each `q[k]` into `c[k]`, as hardware needs. `Evolve` and traced values raise a
+    measuring each `q[k]` into `c[k]`, as hardware needs. `MidMeasure`, `Reset` and `When` become
+    `measure`, `reset` and `if`. Channels, postselection, `Evolve` and traced values raise a
     `ValueError`.
     """
     if version not in (2, 3):
         raise ValueError(f"to_qasm got version={version!r}. Give the integer 2 or 3.")
-    lines = []
-    for gate in listed(circuit, "to_qasm"):
+    gates = list(listed(circuit, "to_qasm"))
+    bits = ClassicalBits([gate.op for gate in gates], version, {"c"} if measure else set())
+    lines = bits.declarations()
+    for gate in gates:
+        if gate.op.type.takes is Takes.COLLAPSE:
+            lines += bits.conditional(gate.op, gate.place, [bits.collapse(gate.op)])
+            lines += [f"id q[{gate.op.wires[0]}];"] * gate.is_last
+            continue
+        if not gate.op.is_unitary:
+            raise ValueError(
+                f"{gate.place}: OpenQASM has no noise channels. Write the circuit from before "
+                "with_noise, or use to_qiskit or to_pennylane."
+            )
         parts = decompose(gate)
         if version == 2:
             parts = [one for part in parts for one in in_qelib(part)]
@@ -37,7 +51,9 @@ def to_qasm(circuit: Circuit, *, version: Literal[2, 3] = 3, measure: bool = Fal
             # A user's name is escaped, so that it cannot end the comment.
             name = ascii(gate.op.type.name) if gate.op.type.matrix else gate.kind
             lines.append(f"// {'inverse of ' * gate.op.inverted}{name}{_arguments(gate.angles)}")
-        lines += [_statement(part, version) for part in parts]
+        lines += bits.conditional(
+            gate.op, gate.place, [_statement(part, version) for part in parts]
+        )
     ending = [_MEASUREMENTS[version].format(circuit.num_wires)] if measure else []
     return "\n".join([_HEADERS[version].format(circuit.num_wires), *lines, *ending, ""])
 

@@ -21,11 +21,12 @@ def read_qasm(path: FilePath, parameters: Inputs = None) -> Circuit:
     circuit's `angles`. The file's own definition of a gate comes before the usual one. Barriers
     and final measurements are dropped. `parameters` gives each `input` its value, which may be
     traced: a dict by name, or one flat array of their numbers, in the order they are declared.
-    Loops and conditions are worked out as the file is read.
+    Loops and subroutines are written out as the file is read. Other measurements, resets and
+    conditions become `MidMeasure`, `Reset` and `When`, with outcomes named like `"c[0]"`.
 
-    A program that is not unitary raises a `ValueError`, as does one past a limit: 16 MiB, 1,000,000
-    gates once definitions and loops are expanded, 5,000 definitions, 2,000 operators in one
-    statement of them, 4,096 qubits or 65,536 classical bits.
+    A loop whose length depends on a measurement raises a `ValueError`, as does a program past a
+    limit: 16 MiB, 1,000,000 gates once definitions and loops are expanded, 5,000 definitions, 2,000
+    operators in one statement of them, 4,096 qubits or 65,536 classical bits.
     """
     require("qiskit", "qiskit", "read_qasm")
     if isinstance(path, str) and "OPENQASM" in path and ";" in path:

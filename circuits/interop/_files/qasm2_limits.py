@@ -9,9 +9,14 @@ import re
 from .qasm_source import MAX_BITS, MAX_DEFINITIONS, MAX_GATES, MAX_OPERATORS, Source
 
 _CHARACTERS_PER_GATE = 200
+_BITS_PER_GATE = 4
 
 _INCLUDE = re.compile(r"""\binclude\s*+["'](?!qelib1\.inc["'])([^"'\n]*+)["']\s*+;""")
 _STATEMENT = re.compile(r"\s*+(?P<text>(?P<head>\w*+)(?P<rest>[^;{}]*+))(?P<end>[;{}]|\Z)")
+_CONDITIONAL = re.compile(
+    r"\s*+\(\s*+(?P<register>\w++)[^()]*+\)\s*+(?P<text>(?P<head>(?!if\b)\w++)(?P<rest>.*))(?P<end>)",
+    re.DOTALL,
+)
 _REGISTER = re.compile(r"\s*+(\w++)\s*+\[\s*+([0-9]++)")
 _WHOLE_REGISTER = re.compile(r"\b(\w++)\s*+(?!\[)")
 # Qiskit's parser panics on an index or a version that overflows a machine word.
@@ -70,11 +75,10 @@ class CheckedSource:
                 return f"{register[1]} takes the {kind} past the limit of {MAX_BITS[head]:,}."
         elif _HUGE_INTEGER.search(statement["text"]):
             return "an index or version number is far too large."
-        elif head == "if":
-            return (
-                "'if' makes a gate depend on a measurement, so the circuit is not unitary. "
-                "Write it as a controlled gate, and measure at the end."
-            )
+        elif head == "if" and (tested := _CONDITIONAL.match(rest)):
+            # The parser copies the register's bits for each gate.
+            self._gates += self._registers.get(tested["register"], 0) // _BITS_PER_GATE
+            return self._count(tested, line)
         elif head in ("gate", "opaque"):
             self._definitions += 1
             if self._definitions > MAX_DEFINITIONS:

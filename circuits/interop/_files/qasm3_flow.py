@@ -1,4 +1,4 @@
-"""Follows OpenQASM 3's loops and branches, with the values that are known as the file is read."""
+"""Follows OpenQASM 3's loops and branches, with known values or with assumed outcomes."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -7,10 +7,13 @@ from typing import TypeAlias
 
 from openqasm3 import ast
 
+from .._feedback import cases
 from .qasm3_scope import Scope
 from .qasm3_values import INT, Value, converted, truth
 
-Jump: TypeAlias = ast.BreakStatement | ast.ContinueStatement | ast.EndStatement
+Jump: TypeAlias = (
+    ast.BreakStatement | ast.ContinueStatement | ast.EndStatement | ast.ReturnStatement
+)
 _Unrolling: TypeAlias = Generator[tuple[ast.QASMNode, Scope], None, Jump | None]
 """The statements to run, each with its scope. It returns the jump that cut them short, if any."""
 
@@ -23,6 +26,7 @@ class Flow:
         self.current = ast.QASMNode()
         """The statement that an error belongs to."""
         self.has_ended = False
+        self._jumped_from: Scope | None = None
 
     def unrolled(self, statements: Sequence[ast.QASMNode], scope: Scope) -> _Unrolling:
         """Each statement that has no block, as often as it runs. The caller runs one before it
@@ -36,6 +40,7 @@ class Flow:
                 )
             if isinstance(statement, Jump):
                 self.has_ended = isinstance(statement, ast.EndStatement)
+                self._jumped_from = scope
                 return statement
             if not blocks_of(statement):
                 yield statement, scope
@@ -44,16 +49,38 @@ class Flow:
             if isinstance(statement, ast.ForInLoop | ast.WhileLoop):
                 jump = yield from self._looped(statement, scope)
             else:
-                jump = yield from self.unrolled(_chosen(statement, scope), scope.inner({}))
+                jump = yield from self._branched(statement, scope)
             if jump:
                 return jump
         return None
+
+    def called(
+        self, body: Sequence[ast.QASMNode], scope: Scope
+    ) -> Iterator[tuple[ast.QASMNode, Scope]]:
+        """`unrolled`, for a subroutine. The `return` that ends it, if any, comes last."""
+        jump = yield from self.unrolled(body, scope)
+        if isinstance(jump, ast.ReturnStatement) and self._jumped_from:
+            yield jump, self._jumped_from
+        elif jump:
+            raise ValueError("this would leave its subroutine with no return. Use return.")
+
+    def _branched(self, statement: ast.QASMNode, scope: Scope) -> _Unrolling:
+        """Where outcomes decide, each block runs once for each case that chooses it."""
+        choices = cases(lambda own: _chosen(statement, scope._replace(assumed=own)), scope.assumed)
+        for assumed, block in choices:
+            jump = yield from self.unrolled(block, scope._replace(assumed=assumed).inner({}))
+            if jump and len(choices) > 1:
+                raise ValueError(
+                    "whether this leaves its loop, subroutine or program depends on a measurement. "
+                    "Put the statements that it would skip under an if."
+                )
+        return jump
 
     def _looped(self, loop: ast.ForInLoop | ast.WhileLoop, scope: Scope) -> _Unrolling:
         for inner in rounds_of(loop, scope):
             scope.spend(1)
             jump = yield from self.unrolled(loop.block, inner)
-            if isinstance(jump, ast.EndStatement):
+            if isinstance(jump, ast.EndStatement | ast.ReturnStatement):
                 return jump
             if isinstance(jump, ast.BreakStatement):
                 break

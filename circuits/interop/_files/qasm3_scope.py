@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from openqasm3 import ast
 
+from .._feedback import NOTHING_ASSUMED, Assumed
 from . import qasm3_operators as operators
 from . import qasm3_values as values
+from .qasm3_measured import Bits, Measured, resolved, tabulated
 from .qasm3_values import BIT, BOOL, FLOAT, INT, BaseType, NotKnown, Type, Value
 from .qasm_source import MAX_BITS, MAX_GATES
 
@@ -36,6 +38,8 @@ class Scope(NamedTuple):
     spend: Callable[[int], None]
     """Counts work, such as that on a long array, toward the limit on gates."""
     is_for_braket: bool = False
+    assumed: Assumed = NOTHING_ASSUMED
+    """The outcomes of the branch that is being read."""
 
     def inner(self, variables: Mapping[str, Value]) -> "Scope":
         return Scope(self.variables.new_child({**variables}), self.qubits.new_child(), *self[2:])
@@ -85,9 +89,9 @@ class Scope(NamedTuple):
             case ast.IntegerLiteral():
                 return Value(INT, node.value)
             case ast.Identifier(name=name):
-                if (found := self.variable(name)).data is None:
-                    raise NotKnown(found.problem)
-                return found
+                if isinstance((found := self.variable(name)).data, Measured):
+                    self.spend(1)  # it is read once for each case
+                return resolved(found, self.assumed)
             case ast.UnaryExpression():
                 return operators.unary(node.op.name, self.value(node.expression))
             case ast.BinaryExpression() if node.op.name in ("&&", "||"):
@@ -105,10 +109,10 @@ class Scope(NamedTuple):
             case ast.BitstringLiteral():
                 return Value(Type("bit", node.width), node.value)
             case ast.IndexExpression():
-                return self._selected(self.value(node.collection), _selectors(node.index))
+                return self._indexed_value(node.collection, node.index)
             case ast.IndexedIdentifier():
-                found = self.value(node.name)
-                for index in node.indices:
+                found = self._indexed_value(node.name, node.indices[0])
+                for index in node.indices[1:]:
                     found = self._selected(found, _selectors(index))
                 return found
             case ast.SizeOf():
@@ -119,6 +123,14 @@ class Scope(NamedTuple):
                 raise NotKnown(_NOT_EVALUATED)
         raise ValueError("expected a number here. Write it with constants, inputs and operators.")
 
+    def _indexed_value(self, whole: ast.QASMNode, index: ast.IndexElement) -> Value:
+        """Of a measured register, only the bits that are picked are read."""
+        data = self.variable(whole.name).data if isinstance(whole, ast.Identifier) else None
+        if isinstance(data, Bits) and not self.is_for_braket:
+            places = each_of(self.picked(tuple(range(len(data.bits))), index, "bits"))
+            return _register(data.bit(place, self.assumed) for place in places)
+        return self._selected(self.value(whole), _selectors(index))
+
     def variable(self, name: str) -> Value:
         if name not in self.variables:
             raise ValueError(f"{name!r:.80} has no value here. Declare it with const or input.")
@@ -128,18 +140,25 @@ class Scope(NamedTuple):
         """In the block that declared it."""
         next(block for block in self.variables.maps if name in block)[name] = value
 
-    def assign(self, node: ast.ClassicalAssignment) -> None:
+    def assign(self, node: ast.ClassicalAssignment, source: "Scope") -> None:
+        """The right side is read in `source`, which is a subroutine's for what it returns."""
         target, symbol = node.lvalue, node.op.name.removesuffix("=")
         name, indices = name_of(target), getattr(target, "indices", [])
         if (old := self.variable(name)).is_constant:
             raise ValueError(
                 f"{name} is a constant, so it cannot change. Declare it without const."
             )
+        selectors = [one for index in indices for one in _selectors(index)]
+
+        def evaluate(assumed: Assumed) -> Value:
+            scope = self._replace(assumed=assumed)
+            new = source._replace(assumed=assumed).value(node.rvalue)
+            new = operators.binary(symbol, scope.value(target), new) if symbol else new
+            is_read = selectors and isinstance(old.data, Measured)
+            return scope._updated(resolved(old, assumed) if is_read else old, selectors, new)
+
         try:
-            new = self.value(node.rvalue)
-            new = operators.binary(symbol, self.value(target), new) if symbol else new
-            selectors = [one for index in indices for one in _selectors(index)]
-            self.replace(name, self._updated(old, selectors, new))
+            self.replace(name, tabulated(evaluate, old, self.assumed))
         except NotKnown as error:
             self.replace(name, values.unknown(str(error), old.type))
 
@@ -235,25 +254,25 @@ class Scope(NamedTuple):
             case ast.IndexedIdentifier(name=register, indices=indices):
                 found = self.wires(register)
                 for index in indices:
-                    found = self._indexed(found, index)
+                    found = self.picked(found, index)
                 return found
             case ast.IndexExpression():
-                return self._indexed(self.wires(node.collection), node.index)
+                return self.picked(self.wires(node.collection), node.index)
             case ast.Concatenation():
                 both = (*each_of(self.wires(node.lhs)), *each_of(self.wires(node.rhs)))
                 if len(set(both)) == len(both):
                     return both
         raise ValueError("expected distinct qubits, such as q, q[0] or q[0:2].")
 
-    def _indexed(self, register: Qubits, index: ast.IndexElement) -> Qubits:
+    def picked(self, register: Qubits, index: ast.IndexElement, noun: str = "qubits") -> Qubits:
         only, *rest = _selectors(index)
         if isinstance(register, int) or rest:
             raise ValueError("only a register takes an index, and only one.")
         if not isinstance(only, ast.DiscreteSet | ast.RangeDefinition):
-            return register[_position(self._index(only), len(register), "qubits")]
-        found = tuple(register[at] for at in self._positions(only, len(register), "qubits"))
+            return register[_position(self._index(only), len(register), noun)]
+        found = tuple(register[at] for at in self._positions(only, len(register), noun))
         if len(found) > MAX_BITS["qreg"]:
-            raise ValueError(f"a slice holds {len(found)} qubits. Check its bounds.")
+            raise ValueError(f"a slice holds {len(found)} {noun}. Check its bounds.")
         return found
 
 

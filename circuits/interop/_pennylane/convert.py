@@ -51,7 +51,11 @@ def convert(source: Convertible, wire_order: Sequence[Hashable] | None, as_gate:
         return node.build(_jax_arrays(lowering))
     for op in source.operations if is_tape else [source]:
         lowering.add(op)
-    template = lowering.template()
+    if (template := lowering.template()).start:
+        raise ValueError(
+            "A circuit cannot hold QubitDensityMatrix. Leave it out, and pass its matrix as "
+            "initial_state= when you run the circuit."
+        )
     gate = template.gate(_jax_arrays(lowering))
     return Circuit(template.num_wires, gate) if is_tape else gate
 

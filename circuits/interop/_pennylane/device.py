@@ -19,7 +19,7 @@ from pennylane.typing import Result, ResultBatch, TensorLike
 
 from . import tape_derivatives as derivatives
 from .hadamard_tests import split_generators
-from .lowering import SAME_GATES, can_lower
+from .lowering import SAME_GATES, can_lower, is_noise
 from .metric import metric_tensor
 from .seeds import Seed, Seeds
 from .simulation import SHADOWS, Simulation
@@ -53,6 +53,18 @@ def _evolutions_as_exponentials(
     return [tape], preprocess.null_postprocessing
 
 
+@qml.transform
+def _defer_for_a_statevector(
+    tape: QuantumScript,
+) -> tuple[Sequence[QuantumScript], Callable[[ResultBatch], Result]]:
+    """As on default.qubit, `qml.state()` includes the wires that record any measurements."""
+    wants_state = any(type(one) is qml.measurements.StateMP for one in tape.measurements)
+    postselects = any(getattr(op, "postselect", None) is not None for op in tape.operations)
+    if wants_state and not postselects and not any(map(is_noise, tape.operations)):
+        return qml.defer_measurements(tape)
+    return [tape], preprocess.null_postprocessing
+
+
 def _can_sample(measurement: MeasurementProcess) -> bool:
     return isinstance(measurement, (qml.measurements.SampleMeasurement, *SHADOWS))
 
@@ -60,7 +72,7 @@ def _can_sample(measurement: MeasurementProcess) -> bool:
 @simulator_tracking
 @single_tape_support
 class AdjointQubit(qml.devices.Device):
-    """A statevector simulator whose gradients come from one reverse sweep.
+    """A simulator of statevectors and density matrices, whose gradients come from one reverse sweep.
 
     `seed` is an integer, a NumPy generator or a JAX key; by default it is drawn from NumPy's
     global generator. `c_dtype` is `complex128` or `complex64`.
@@ -114,7 +126,12 @@ class AdjointQubit(qml.devices.Device):
         if config.mcm_config.mcm_method not in (None, "deferred"):
             raise DeviceError(
                 f"mcm_method={config.mcm_config.mcm_method!r} is not supported on {self.name}. "
-                "Use 'deferred', with a spare wire for each measured wire that is used again."
+                "Leave it out: the device follows every outcome exactly."
+            )
+        if config.mcm_config.postselect_mode == "hw-like":
+            raise DeviceError(
+                f"postselect_mode='hw-like' is not supported on {self.name}, which discards no "
+                "shots. Use 'fill-shots'."
             )
         # JAX's values come as they are: PennyLane would call back to the host from under jit.
         changes: dict[str, str | bool] = {"convert_to_numpy": config.interface not in _JAX}
@@ -139,7 +156,7 @@ class AdjointQubit(qml.devices.Device):
         config = execution_config or ExecutionConfig()
         program = qml.CompilePipeline()
         program.add_transform(split_generators)
-        program.add_transform(qml.defer_measurements, allow_postselect=False)
+        program.add_transform(_defer_for_a_statevector)
         program.add_transform(
             preprocess.decompose,
             stopping_condition=can_lower,

@@ -12,7 +12,10 @@ from pennylane.typing import TensorLike
 
 from ..._base.bits import bits_of
 from ..._base.pauli_words import Word
+from ..._gates import channels
 from ..._gates import constructors as gates
+from ..._gates.channel_table import CHANNELS
+from ..._gates.feedback import MidMeasure, Reset, When
 from ..._gates.gate import Gate, join
 from ..._gates.table import GATES, Takes
 from ..._measure.matrix_observables import Hermitian, Projector, SparseHamiltonian
@@ -21,6 +24,7 @@ from ..._measure.observable import Observable
 from ..._measure.pauli_sum import PauliSum, _Words
 from .._exponential import all_commute, pauli_exponential
 from . import exponentials, pulses
+from .feedback import settings_where_true
 from .frameworks import as_known, is_opaque, is_trained, stack
 from .template import Node, Template
 
@@ -32,17 +36,36 @@ SAME_GATES = {
     for name, row in GATES.items()
     if row.takes is Takes.NOTHING and name != "MultiControlledX"
 }
+_SAME_CHANNELS = {
+    getattr(qml, name): getattr(channels, name) for name, row in CHANNELS.items() if row.rates
+}
+NOT_UNITARY = (
+    qml.operation.Channel | qml.ops.MidMeasure | qml.ops.Conditional | qml.QubitDensityMatrix
+)
 
 
 def can_lower(op: Operator) -> bool:
     """Whether `Lowering` takes it as it is, with no help from PennyLane's preprocessing."""
     wrappers = qml.ops.Controlled | qml.ops.Adjoint | qml.ops.Pow | qml.ops.Exp
-    return isinstance(op, wrappers | qml.BasisState | qml.StatePrep) or op.has_matrix
+    return isinstance(op, wrappers | qml.BasisState | qml.StatePrep | NOT_UNITARY) or op.has_matrix
+
+
+def is_noise(op: Operator) -> bool:
+    op = op.base if isinstance(op, qml.ops.Conditional) else op
+    return isinstance(op, qml.operation.Channel | qml.QubitDensityMatrix)
 
 
 def _modified(gate: Gate, controls: Controls, inverted: bool) -> Gate:
     gate = gate.inverse() if inverted else gate
     return gate.controlled(*zip(*controls, strict=True)) if controls else gate
+
+
+def _when(gate: Gate, conditions: tuple[tuple[str, int], ...]) -> Gate:
+    return When(dict(conditions), gate)
+
+
+def _pauli_error(p: TensorLike, word: str, wires: tuple[int, ...]) -> Gate:
+    return channels.PauliError(word, p, wires)
 
 
 def _rotations(words: tuple[Word, ...]) -> Gate:
@@ -85,6 +108,10 @@ class Lowering:
         self.angles: list[TensorLike] = []
         self._used: set[int] = set()
         self._has_functions = False
+        self.outcomes: dict[Hashable, str] = {}
+        """Our name for each measurement in mid-circuit, by its `meas_uid`."""
+        self._rates: dict[int, tuple[TensorLike, int]] = {}
+        self._start: tuple[int, tuple[int, ...]] | None = None
 
     def wires(self, labels: Iterable[Hashable]) -> tuple[int, ...]:
         return tuple(self.numbers.setdefault(label, len(self.numbers)) for label in labels)
@@ -114,11 +141,20 @@ class Lowering:
             seed,
             frozenset(self.batched),
             self._has_functions,
+            self._start,
         )
 
     def add(self, op: Operator, controls: Controls = (), inverted: bool = False) -> None:
         """Append an operator as gates."""
         wires = self.wires(op.wires)
+        if isinstance(op, NOT_UNITARY):
+            if controls or inverted:
+                raise qml.exceptions.DeviceError(
+                    f"{op.name} is not unitary, so it cannot be controlled or inverted. Take it "
+                    "out of qml.ctrl and qml.adjoint."
+                )
+            self._used.update(wires)
+            return self._add_open(op, wires)
         if (node := self._gate(op, wires, plain=not controls and not inverted)) is None:
             if isinstance(op, qml.ops.Adjoint):
                 return self.add(op.base, controls, not inverted)
@@ -132,7 +168,7 @@ class Lowering:
             if not op.has_matrix:
                 raise qml.exceptions.DeviceError(
                     f"{op.name} is not supported: it has neither a decomposition nor a matrix. "
-                    "Circuits here are unitary; for noise, use default.mixed."
+                    "Give it one of those, or make it a Channel with Kraus matrices."
                 )
             node = Node(gates.QubitUnitary, (self.slot(op.matrix(), 2),), (wires,))
         if controls or inverted:
@@ -140,6 +176,43 @@ class Lowering:
         self._gates.append(node)
         self._used.update(wires, (wire for wire, _ in controls))
         return None
+
+    def _add_open(self, op: Operator, wires: tuple[int, ...]) -> None:
+        if isinstance(op, qml.ops.Conditional):
+            for setting in settings_where_true(op.meas_val, self.outcomes):
+                first = len(self._gates)
+                self.add(op.base)
+                own = self._gates[first:]
+                self._gates[first:] = [
+                    Node(_when, (one,), (tuple(setting.items()),)) for one in own
+                ]
+        elif isinstance(op, qml.ops.MidMeasure):
+            with qml.QueuingManager.stop_recording():
+                for turn in op.diagonalizing_gates():
+                    self.add(turn)
+            name = self.outcomes.setdefault(op.meas_uid, f"m{len(self.outcomes)}")
+            self._gates.append(Node(MidMeasure, (), (name, wires, op.postselect)))
+            self._gates += [Node(Reset, (), (wires,))] * bool(op.reset)
+        elif isinstance(op, qml.QubitDensityMatrix):
+            if self._gates or self._start:
+                raise qml.exceptions.DeviceError(
+                    "QubitDensityMatrix sets the starting state. Use it once, before any gate."
+                )
+            self._start = self.slot(op.data[0], 2), wires
+        elif type(op) is qml.PauliError:
+            word = "".join(op.hyperparameters["operators"])
+            self._gates.append(Node(_pauli_error, (self._rate(op.data[0]),), (word, wires)))
+        elif make := _SAME_CHANNELS.get(type(op)):
+            self._gates.append(Node(make, tuple(map(self._rate, op.data)), (wires,)))
+        else:
+            matrices = Node(pulses.listed, tuple(map(self.slot, op.kraus_matrices())))
+            self._gates.append(Node(channels.QubitChannel, (matrices,), (wires,)))
+
+    def _rate(self, value: TensorLike) -> int:
+        """A noise model gives one rate to many channels, and they share its slot."""
+        if id(value) not in self._rates:
+            self._rates[id(value)] = value, self.slot(value * 1.0, 0)
+        return self._rates[id(value)][1]
 
     def _gate(self, op: Operator, wires: tuple[int, ...], plain: bool) -> Node[Gate] | None:
         """Our one gate for this operator, if there is one."""

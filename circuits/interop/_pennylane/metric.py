@@ -44,6 +44,8 @@ def metric_tensor(
     rows = [pull_back(row) for row in np.eye(len(angles))]
     with jax.enable_x64(double):
         template = lowering.template()
+        if template.start:
+            raise ValueError("metric_tensor is that of a pure state. Leave out QubitDensityMatrix.")
         circuit = Circuit(template.num_wires, template.gate(list(map(as_known, lowering.arrays))))
         metric = np.asarray(geometric_tensor(circuit)).real
     jacobians = [

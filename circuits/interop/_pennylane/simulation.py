@@ -29,8 +29,9 @@ from pennylane.typing import Result, TensorLike
 from ..._base.arrays import is_traced
 from ..._measure.measurements import DensityMatrix, Expval, Measurement, Probs, Sample, State, Var
 from ..._measure.observable import Observable
+from .feedback import OutcomeWire, on_outcome_wires
 from .frameworks import as_known, is_trained, run
-from .lowering import Lowering
+from .lowering import NOT_UNITARY, Lowering
 from .seeds import Seeds
 from .template import Node
 
@@ -84,8 +85,16 @@ def _estimate(observable: Observable, shots: tuple[int, ...]) -> Expval:
     return Expval(observable, shots=shots)
 
 
-def _sample(wires: tuple[int, ...], shots: int) -> Sample:
-    return Sample(wires, shots=shots)
+def _sample(wires: tuple[int, ...], outcomes: tuple[str, ...], shots: int) -> Sample:
+    return Sample(wires, outcomes=outcomes, shots=shots)
+
+
+def _outcome_probs(outcomes: tuple[str, ...]) -> Probs:
+    return Probs(outcomes=outcomes)
+
+
+def _whole_matrix(count: int) -> DensityMatrix:
+    return DensityMatrix(range(count))
 
 
 def _is_estimated_by_terms(op: Operator) -> bool:
@@ -106,6 +115,11 @@ class Simulation:
     def __init__(self, tape: QuantumScript, framework: str, double: bool, seeds: Seeds) -> None:
         self._tape, self._framework, self._double, self._seeds = tape, framework, double, seeds
         self._labels = _wire_order(tape)
+        self._is_mixed = any(isinstance(op, NOT_UNITARY) for op in tape.operations)
+        self._measurements = list(tape.measurements)
+        if any(one.mv is not None for one in tape.measurements):
+            names = self._lowered().outcomes
+            self._measurements = [on_outcome_wires(one, names) for one in tape.measurements]
 
     @qml.QueuingManager.stop_recording()
     def results(self) -> Result:
@@ -137,7 +151,7 @@ class Simulation:
 
     def _exact(self) -> list[Result]:
         """All in one run, but for a measurement that needs the state in another basis."""
-        measurements = self._tape.measurements
+        measurements = self._measurements
         results: dict[int, Result] = {}
         shared = []
         for index, one in enumerate(measurements):
@@ -158,11 +172,7 @@ class Simulation:
         nodes = [self._node(one, lowering) for one in measurements]
         found = self._run(lowering, nodes)
         return [
-            _from_state(one, value, lowering.numbers)
-            if node.make is State
-            else _from_density_matrix(one, value, np.shape(value)[-1].bit_length() - 1)
-            if node.make is DensityMatrix
-            else value
+            _processed(one, node, value, lowering.numbers)
             for one, node, value in zip(measurements, nodes, found, strict=True)
         ]
 
@@ -170,20 +180,28 @@ class Simulation:
         if _is_moment(measurement):
             kind = Expval if type(measurement) is ExpectationMP else Var
             return Node(kind, (lowering.observable(measurement.obs),))
+        if measurement.mv is not None:
+            return Node(_outcome_probs, (), (tuple(wire.name for wire in measurement.wires),))
         if type(measurement) is ProbabilityMP:
             return Node(Probs, (), (lowering.wires(measurement.wires or self._labels),))
         if type(measurement) in _OF_A_REDUCED_STATE and measurement.wires:
             wires = lowering.wires(measurement.wires)
             others = tuple(sorted(set(lowering.numbers.values()) - set(wires)))
             # The two halves of a pure state have the same spectrum.
-            if type(measurement) in (VnEntropyMP, PurityMP) and 0 < len(others) < len(wires):
+            is_spectral = type(measurement) in (VnEntropyMP, PurityMP)
+            if is_spectral and not self._is_mixed and 0 < len(others) < len(wires):
                 wires = others
             return Node(DensityMatrix, (), (wires,))
-        return Node(State)  # PennyLane works out the rest
+        if type(measurement) is StateMP and self._is_mixed:  # as on default.mixed
+            return Node(DensityMatrix, (), (lowering.wires(measurement.wires or self._labels),))
+        return self._whole_state(lowering)  # PennyLane works out the rest
+
+    def _whole_state(self, lowering: Lowering) -> Node[Measurement]:
+        return Node(_whole_matrix, (), (len(lowering.numbers),)) if self._is_mixed else Node(State)
 
     def _from_shots(self) -> list[Sequence[Result]]:
         """For each measurement, a result for each count in the shot vector."""
-        measurements, shots = list(self._tape.measurements), self._tape.shots
+        measurements, shots = list(self._measurements), self._tape.shots
         results: dict[int, Sequence[Result]] = {}
         bases: list[_SharedBasis] = []
         for index, one in enumerate(measurements):
@@ -203,10 +221,13 @@ class Simulation:
                     bases[-1].try_add(index, one)
         for basis in bases:
             lowering = self._lowered(basis.gates)
-            node = Node(_sample, (), (lowering.wires(self._labels), shots.total_shots))
+            wires = (wire for index in basis.members for wire in measurements[index].wires)
+            outcomes = [wire for wire in dict.fromkeys(wires) if isinstance(wire, OutcomeWire)]
+            names = tuple(wire.name for wire in outcomes)
+            node = Node(_sample, (), (lowering.wires(self._labels), names, shots.total_shots))
             (bits,) = self._run(lowering, [node], draws=True)
             bits = bits if self._framework == "jax" else as_known(bits).astype(np.int64)
-            order = qml.wires.Wires(self._labels)
+            order = qml.wires.Wires([*self._labels, *outcomes])
             for index in basis.members:
                 process = measurements[index].process_samples
                 results[index] = [process(bits[start:end], order) for start, end in shots.bins()]
@@ -214,13 +235,15 @@ class Simulation:
 
     def _shadows(self, measurement: MeasurementProcess) -> list[Result]:
         lowering, seed, shots = self._lowered(), self._seed(), self._tape.shots
-        (state,) = self._run(lowering, [Node(State)])
+        (state,) = self._run(lowering, [self._whole_state(lowering)])
         order = qml.wires.Wires(list(lowering.numbers))
 
         def draw(state: TensorLike, seed: ArrayLike) -> list[Result]:
-            axes = as_known(state).reshape([2] * len(order))
+            axes = as_known(state).reshape([2] * len(order) * np.ndim(state))
             rng = np.random.default_rng(int(np.asarray(seed)))
-            return [measurement.process_state_with_shots(axes, order, n, rng=rng) for n in shots]
+            kind = "density_matrix" if self._is_mixed else "state"
+            process = getattr(measurement, f"process_{kind}_with_shots")
+            return [process(axes, order, n, rng=rng) for n in shots]
 
         if not is_traced(seed):
             return draw(state, seed)
@@ -237,6 +260,27 @@ class Simulation:
 
 def _is_moment(measurement: MeasurementProcess) -> bool:
     return type(measurement) in (ExpectationMP, VarianceMP) and measurement.obs is not None
+
+
+def _processed(
+    measurement: MeasurementProcess,
+    node: Node[Measurement],
+    value: TensorLike,
+    numbers: dict[Hashable, int],
+) -> Result:
+    """PennyLane's result, from that of the measurement that `node` makes."""
+    if node.make is State:
+        return _from_state(measurement, value, numbers)
+    if node.make is DensityMatrix:
+        return _from_density_matrix(measurement, value, np.shape(value)[-1].bit_length() - 1)
+    if node.make is _whole_matrix:
+        order = qml.wires.Wires(range(len(numbers)))
+        return measurement.map_wires(numbers).process_density_matrix(value, order)
+    if node.make is not _outcome_probs or type(measurement) is ProbabilityMP:
+        return value
+    values = qml.math.cast_like(qml.math.convert_like(measurement.eigvals() * 1.0, value), value)
+    mean = qml.math.dot(value, values)
+    return qml.math.dot(value, values**2) - mean**2 if type(measurement) is VarianceMP else mean
 
 
 def _from_density_matrix(measurement: MeasurementProcess, matrix: TensorLike, wires: int) -> Result:

@@ -6,16 +6,19 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from adjoint._tracing.regroup import is_eager
 
 from ..._calls import measure
+from ..._dispatch.backend import Backend
 from ..._gates.circuit import Circuit
 from ..._gates.gate import Gate, join
 from ..._gates.parameters import Parameters
 from ..._measure.measurements import Measurement
+from ..._state.register import Register
 
 Built = TypeVar("Built", covariant=True)
 
@@ -56,6 +59,8 @@ class Template:
     """The arrays that lead with a batch axis."""
     has_functions: bool = False
     """Whether it calls the user's. What they close over may change, so each call traces them."""
+    start: tuple[int, tuple[int, ...]] | None = None
+    """The array that holds a density matrix to start from, and its wires."""
 
     @property
     def compiles_itself(self) -> bool:
@@ -69,7 +74,8 @@ class Template:
             _fixed_run(self.gates) if is_fixed else join([one.build(arrays) for one in self.gates])
         )
         angles = Parameters([arrays[i] for i in self.angle_arrays], np.array(self.angle_order, int))
-        return Gate(run._operations, angles, run._matrices, run._payloads)
+        matrices = run._matrices if run._operations.are_unitary else run._matrices.without_repeats()
+        return Gate(run._operations, angles, matrices, run._payloads)
 
     def __call__(self, arrays: Sequence[ArrayLike]) -> list[jax.Array]:
         """The result of each measurement."""
@@ -81,7 +87,17 @@ class Template:
     def unbatched(self, arrays: Sequence[ArrayLike]) -> list[jax.Array]:
         key = None if self.seed is None else jax.random.key(arrays[self.seed])
         circuit = Circuit(self.num_wires, self.gate(arrays))
-        return measure(circuit, [node.build(arrays) for node in self.measurements], key=key)
+        wanted = [node.build(arrays) for node in self.measurements]
+        return measure(circuit, wanted, key=key, initial_state=self._initial_state(arrays))
+
+    def _initial_state(self, arrays: Sequence[ArrayLike]) -> jax.Array | None:
+        """The wires that it was not given for start in 0."""
+        if self.start is None:
+            return None
+        (slot, wires), count = self.start, self.num_wires
+        both = Register(tuple(range(2 * count)), Backend())
+        given = jnp.ravel(jnp.asarray(arrays[slot]) * 1.0)
+        return both.prepare(given, [*wires, *(count + w for w in wires)]).reshape(2**count, -1)
 
     @functools.cached_property
     def _hash(self) -> int:

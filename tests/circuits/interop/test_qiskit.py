@@ -151,7 +151,7 @@ def test_what_cannot_be_converted_is_refused():
         from_qiskit("XX")
     circuit = qiskit.QuantumCircuit(2, 1)
     circuit.measure(0, 0)
-    with circuit.if_test((0, 1)):
+    with circuit.while_loop((0, 1)):
         circuit.x(1)
-    with pytest.raises(ValueError, match="Instruction 1: if_else is classical control"):
+    with pytest.raises(ValueError, match="Instruction 1: while_loop is not read"):
         from_qiskit(circuit)

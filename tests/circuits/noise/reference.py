@@ -1,4 +1,4 @@
-"""Open circuits in dense NumPy: Kraus matrices, and a density matrix for each record of outcomes."""
+"""Open circuits in dense NumPy: Kraus matrices, and a density matrix for each set of outcomes."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import scipy.linalg
 
 from adjoint import circuits as qc
 from tests.circuits import reference as ref
+from tests.circuits.interop.cases import op_of
 from tests.circuits.random_inputs import complex_normal, gate_of, random_op, random_wires
 
 ZERO, ONE, LOWER = np.diag([1.0, 0]), np.diag([0, 1.0]), np.array([[0, 1.0], [0, 0]])
@@ -56,7 +57,7 @@ KRAUS = {
 
 
 class Step(NamedTuple):
-    """A gate, if `what` is one of the statevector reference's, or else the name of a constructor."""
+    """`what` is a gate of the statevector reference, or the name of a constructor."""
 
     what: Any
     wires: tuple[int, ...] = ()
@@ -76,6 +77,20 @@ class Step(NamedTuple):
 
 def circuit_of(qubits, steps):
     return qc.Circuit(qubits, [step.build() for step in steps])
+
+
+def steps_of(circuit):
+    """A circuit read back from its `gates`, so that it can be run with nothing compiled."""
+
+    def step(gate):
+        when = tuple(gate.conditions.items())
+        if gate.name == "MidMeasure":
+            return Step(gate.name, gate.wires, gate.parameters[:1], when, gate.parameters[1])
+        if gate.name in KRAUS:
+            return Step(gate.name, gate.wires, gate.parameters, when)
+        return Step(op_of(gate), when=when)
+
+    return list(map(step, circuit.gates))
 
 
 def conjugated(matrix, wires, rho):

@@ -54,17 +54,9 @@ def test_qasmbench_gives_qiskits_state(name):
 
 
 @needs_qasmbench
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("ipea_n2", "not unitary"),
-        ("inverseqft_n4", "not unitary"),
-        ("vqe_uccsd_n4", "'q' is not defined"),
-    ],
-)
-def test_qasmbench_files_that_are_refused(name, cause):
-    with pytest.raises(ValueError, match=rf"line \d+: .*{cause}"):
-        qc.read_qasm(QASMBENCH / f"{name}.qasm")
+def test_a_qasmbench_file_that_is_refused():
+    with pytest.raises(ValueError, match=r"line \d+: .*'q' is not defined"):
+        qc.read_qasm(QASMBENCH / "vqe_uccsd_n4.qasm")
 
 
 def test_every_legacy_gate_gives_qiskits_state(write):
@@ -144,9 +136,7 @@ DOUBLINGS = "".join(f"gate g{i + 1} a {{ g{i} a; g{i} a; }}" for i in range(80))
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("h q;\nbarrier q;\nmeasure q -> c;\nx q[1];", r"line 8: x acts on q\[1\] after it is m"),
-        ("h q;\nreset q[0];", r"line 6: reset acts on q\[0\]"),
-        ("if(c==1) x q[0];", "line 5: 'if' .* not unitary"),
+        ("opaque g a;\nif(c==0) x q;\nif(c==0) g q[0];", "line 7: g is opaque"),
         ("opaque magic a;\nmagic q[0];", "line 6: magic is opaque"),
         ("\nhadamard q[0];", "line 6: 'hadamard' is not defined"),
         ("x q[2];", "line 5: index 2 is out-of-range"),

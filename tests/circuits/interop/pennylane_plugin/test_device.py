@@ -59,7 +59,7 @@ def test_batches_of_states_and_matrices():
     assert_close(*on_both(circuit, matrices[:, 1], np.array([1]), matrices))
 
 
-def test_a_measurement_in_mid_circuit_is_deferred():
+def test_a_measurement_in_mid_circuit():
     def circuit():
         qml.RY(0.7, 0)
         outcome = qml.measure(0, reset=True)
@@ -229,8 +229,8 @@ def test_precision_does_not_depend_on_jaxs_setting():
         (lambda: qml.QubitUnitary(np.ones((2, 2)), 0), "not unitary"),
         (lambda: qml.StatePrep(np.ones(2), 0), "not normalised"),
         (lambda: qml.RX(np.array([0.1, np.nan]), 0), "NaN or infinite"),
-        (lambda: qml.BitFlip(0.1, 0), "BitFlip.* not supported"),
-        (lambda: qml.measure(0, postselect=1), "Postselection is not"),
+        (lambda: qml.BitFlip(1.1, 0), "BitFlip got p=1.1"),
+        (lambda: qml.measure(0, postselect=1), "postselects on what is impossible"),
         (lambda: qml.X(5), "wires not found"),
     ],
 )
