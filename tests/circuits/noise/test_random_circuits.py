@@ -7,7 +7,7 @@ import scipy.linalg
 
 from adjoint import circuits as qc
 from tests.circuits import reference as ref
-from tests.circuits.random_inputs import assert_close, random_hermitian, random_unitary
+from tests.circuits.random_inputs import assert_close, random_hermitian
 
 from . import reference as dense
 
@@ -61,3 +61,28 @@ def check(seed, qubits, count, strength, feedback, backend="native"):
         (a * b).sum().real for a, b in zip(jax.tree.leaves(gradient), direction, strict=True)
     )
     assert_close(slope, ref.slope(expected, 0.0, 1.0, 2e-4), 1e-8)
+
+
+@pytest.mark.quick
+def test_channels_and_feedback():
+    check(1, qubits=3, count=30, strength=1.0, feedback=0.3)
+
+
+@pytest.mark.parametrize("seed", [5, 9, 12])
+def test_a_few_measurements_on_a_statevector(seed):
+    check(seed, qubits=4, count=12, strength=0, feedback=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param((2, 3, 30, 1.0, 0.3, "xla"), id="xla"),
+        pytest.param((3, 4, 200, 0.02, 0), id="weak, in several steps"),
+        pytest.param((4, 2, 300, 1.0, 0), id="strong, with more stretches than checkpoints"),
+        pytest.param((6, 2, 60, 0, 0.6), id="feedback alone"),
+        pytest.param((8, 8, 30, 0.3, 0.1), id="several tiles"),
+    ],
+)
+def test_other_shapes(case):
+    check(*case)

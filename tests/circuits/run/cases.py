@@ -8,8 +8,12 @@ from adjoint import circuits as qc
 from adjoint.circuits._dispatch.backend import choose_backend
 from adjoint.circuits._plan.blocks import blocks_of
 from adjoint.circuits._run.gate_run import GateRun
+from adjoint.circuits._run.gate_segments import gate_segments
+from adjoint.circuits._run.postselection import Postselect
+from adjoint.circuits._state.mixed_register import MixedRegister
 from adjoint.circuits._state.register import Register
 from tests.circuits import reference as ref
+from tests.circuits.noise.reference import random_density_matrix
 from tests.circuits.random_inputs import random_state
 from tests.engine.contract import Case
 
@@ -85,4 +89,65 @@ def series():
     return Case(build, reference, jnp.array([0.7, -0.4, 1.3]), y0)
 
 
+def _mixed(build_gates, reference, parameters, tolerance=1e-10, rebuilds=False):
+    register = MixedRegister.of(1, 0, choose_backend("auto"))
+    y0 = jnp.asarray(random_density_matrix(np.random.default_rng(0), 1).ravel())
+
+    def build(p):
+        like = jax.ShapeDtypeStruct(y0.shape, y0.dtype)
+        return gate_segments(register, qc.Circuit(1, build_gates(p))._gates, like, False)[0][0]
+
+    def flat_reference(p, y):
+        return reference(p, y.reshape(2, 2)).ravel()
+
+    return Case(build, flat_reference, parameters, y0, tolerance, rebuilds)
+
+
+def _turned(angle, rho):
+    turn = _turn(angle, "X", jnp.eye(2))
+    return turn @ rho @ turn.conj().T
+
+
+def _damped(gamma, rho):
+    kept, lost = jnp.sqrt(1 - gamma), gamma * rho[1, 1]
+    return jnp.array([[rho[0, 0] + lost, kept * rho[0, 1]], [kept * rho[1, 0], rho[1, 1] - lost]])
+
+
+def channels():
+    return _mixed(
+        lambda p: [qc.AmplitudeDamping(p[0], 0), qc.RX(p[1], 0), qc.AmplitudeDamping(p[2], 0)],
+        lambda p, rho: _damped(p[2], _turned(p[1], _damped(p[0], rho))),
+        jnp.array([0.99999, -0.4, 0.3]),
+    )
+
+
+def series_on_a_density_matrix():
+    return _mixed(
+        lambda p: qc.Evolve([(p, qc.PauliSum([0.5], ["X0"]))], 0.0, 1.0, rtol=1e-14),
+        _turned,
+        jnp.array(0.7),
+        rebuilds=True,
+    )
+
+
+def dissipation():
+    return _mixed(
+        lambda p: qc.Evolve([], 0.0, p[1], dissipators=[(p[0], [[0, 1], [0, 0]], 0)], rtol=1e-11),
+        lambda p, rho: _damped(-jnp.expm1(-p[0] * p[1]), rho),
+        jnp.array([0.7, 1.3]),
+        1e-8,
+    )
+
+
+def postselection():
+    def reference(_, y):
+        chance = jnp.sum(abs(y[1::2]) ** 2)
+        return y.at[::2].set(0) / jnp.sqrt(chance), -jax.lax.stop_gradient(chance)[None]
+
+    segment = Postselect(Register((0, 1), choose_backend("auto")), ((1, 1),))
+    start = jnp.asarray(random_state(np.random.default_rng(0), 2))
+    return Case(lambda _: segment, reference, jnp.zeros(()), start, rebuilds=False)
+
+
+MIXED_CASES = [channels, series_on_a_density_matrix, dissipation, postselection]
 CASES = [gates_on_the_kernel, gates_on_xla, pulse, series]

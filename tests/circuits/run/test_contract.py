@@ -11,11 +11,17 @@ from tests.circuits.random_inputs import random_state
 from tests.engine.contract import Case, check_contract
 from tests.engine.segments import Reversible
 
-from .cases import CASES
+from .cases import CASES, MIXED_CASES
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_segment_keeps_the_contract(case):
+    check_contract(case())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MIXED_CASES, ids=lambda case: case.__name__)
+def test_segment_of_an_open_circuit_keeps_the_contract(case):
     check_contract(case())
 
 

@@ -82,7 +82,7 @@ def test_feedback_and_its_gradient_are_those_of_default_qubit():
     def circuit(x):
         first, second = feedback(x)
         statistics = qml.expval(2 * first - second), qml.var(second), qml.probs(op=[second, first])
-        return qml.expval(qml.X(2)), qml.probs([0, 2]), *statistics
+        return *statistics, qml.expval(qml.X(2)), qml.probs([0, 2])
 
     def loss(device):
         return lambda x: sum(qml.math.sum(result**2) for result in on(device, circuit)(x))

@@ -1,0 +1,164 @@
+"""Derivatives where channels are singular, absent or many, and of higher order."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from adjoint import circuits as qc
+from tests.circuits import reference as ref
+from tests.circuits.random_inputs import BACKENDS, assert_close
+
+from . import reference as dense
+from .reference import Step
+
+X, Z = (qc.PauliSum([1.0], [word]) for word in ("X0", "Z0"))
+
+
+@jax.jit
+def bloch_vector(p):
+    angle, first, second, depolarised, flipped = p
+    gates = [
+        qc.RY(angle, 0),
+        *(qc.AmplitudeDamping(gamma, 0) for gamma in (first, second)),
+        qc.DepolarizingChannel(depolarised, 0),
+        qc.BitFlip(flipped, 0),
+    ]
+    return jnp.stack(qc.expval(qc.Circuit(1, gates), [X, Z]))
+
+
+slopes_of_bloch_vector = jax.jit(jax.jacrev(bloch_vector))
+
+
+def closed_form(p):
+    angle, first, second, depolarised, flipped = p
+    kept, shrunk = (1 - first) * (1 - second), 1 - 4 * depolarised / 3
+    z = (1 - kept * (1 - jnp.cos(angle))) * (1 - 2 * flipped)
+    return shrunk * jnp.stack([jnp.sin(angle) * jnp.sqrt(kept), z])
+
+
+@pytest.mark.parametrize(
+    "rates",
+    [
+        (0, 0, 0, 0),
+        (0.1, 0.2, 0.75, 0.3),
+        (0.1, 0, 0.75, 0.5),
+        (0.3, 0.999999, 0.7499999, 1),
+        (0, 0, 1, 0.5),
+    ],
+)
+def test_rates_at_zero_and_where_channels_are_singular(rates):
+    point = jnp.array([0.7, *rates])
+    assert_close(slopes_of_bloch_vector(point), jax.jacfwd(closed_form)(point), 1e-11)
+
+
+def test_full_damping_has_the_slopes_that_it_tends_to():
+    x, z = slopes_of_bloch_vector(jnp.array([0.7, 1, 0.2, 0, 0]))
+    assert_close(z, [0, 0.8 * (1 - np.cos(0.7)), 0, -4 / 3, -2])
+    assert x[1] == -np.inf
+    assert_close(np.delete(x, 1), np.zeros(4))
+    both = slopes_of_bloch_vector(jnp.array([0.7, 1, 1, 0, 0]))[0, 1:3]
+    assert_close(both.sum(), -np.sin(0.7))
+
+
+def steps_at(p):
+    kraus = np.sqrt(0.5) * np.stack([ref.pauli("II"), ref.pauli("XY")])
+    return [
+        Step(ref.Op("RY", (0,), p[:1])),
+        Step("GeneralizedAmplitudeDamping", (0,), (p[2], 0.3)),
+        Step(ref.Op("CRX", (0, 1), p[1:2])),
+        Step("QubitChannel", (1, 0), (kraus,)),
+        Step(ref.Op("RX", (1,), p[:1])),
+        Step("MidMeasure", (1,), ("a",)),
+        Step("DepolarizingChannel", (1,), (p[3],), (("a", 1),)),
+        Step(ref.Op("IsingXY", (0, 1), p[1:2])),
+        Step("MidMeasure", (1,), ("b",), (), 0),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_second_derivatives_and_forward_mode(backend):
+    def energy(p):
+        circuit = dense.circuit_of(2, steps_at(p))
+        return qc.expval(circuit, Z, backend=backend, gradient="forward")
+
+    def expected(p):
+        return np.trace(ref.pauli("ZI") @ dense.run(2, steps_at(p))).real
+
+    point = np.array([0.7, -1.1, 0.2, 0.75])
+    slopes, curvature = jax.jit(lambda p: (jax.jacfwd(energy)(p), jax.hessian(energy)(p)))(point)
+    assert_close(slopes, ref.gradient(expected, point), 1e-9)
+    assert_close(curvature, ref.hessian(expected, point), 1e-6)
+
+
+def layered(angles, rate):
+    def noise(gate):
+        return [qc.DepolarizingChannel(rate, wire) for wire in gate.wires]
+
+    def layer(own):
+        gates = qc.layer(qc.RY, own, wires=range(3)), qc.layer(qc.CZ, wires=[(0, 1), (1, 2)])
+        return [qc.Circuit(3, gates).with_noise(noise), qc.AmplitudeDamping(rate, 0)]
+
+    return qc.expval(qc.Circuit(3, qc.repeat(layer, angles)), Z)
+
+
+def layered_plainly(angles, rate):
+    def conjugated(matrix, rho):
+        return matrix @ rho @ matrix.conj().T
+
+    def depolarised(wire, rho):
+        flips = (conjugated(ref.embed(ref.PAULI[letter], [wire], 3), rho) for letter in "XYZ")
+        return (1 - rate) * rho + rate / 3 * sum(flips)
+
+    def layer(rho, own):
+        for wire in range(3):
+            y = ref.embed(ref.PAULI["Y"], [wire], 3)
+            turn = jnp.cos(own[wire] / 2) * np.eye(8) - 1j * jnp.sin(own[wire] / 2) * y
+            rho = depolarised(wire, conjugated(turn, rho))
+        for pair in (0, 1), (1, 2):
+            rho = conjugated(ref.embed(np.diag([1, 1, 1, -1]), pair, 3), rho)
+            rho = depolarised(pair[0], depolarised(pair[1], rho))
+        kept = jnp.kron(jnp.diag(jnp.array([1, jnp.sqrt(1 - rate)])), np.eye(4))
+        return conjugated(kept, rho) + rate * conjugated(ref.embed(dense.LOWER, [0], 3), rho), None
+
+    rho, _ = jax.lax.scan(layer, jnp.diag(jnp.eye(8, dtype=complex)[0]), angles)
+    return jnp.trace(ref.pauli("ZII") @ rho).real
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-10), (np.float32, 1e-4)])
+def test_a_deep_circuit_loses_no_digits_at_any_rate(dtype, tolerance):
+    angles = np.random.default_rng(0).normal(size=(300, 3)).astype(dtype)
+    gradient, plain = (jax.jit(jax.grad(f, (0, 1))) for f in (layered, layered_plainly))
+    for rate in np.array([0.001, 0.01, 0.05, 0.2, 0.75], dtype):
+        found, expected = gradient(angles, rate), plain(angles.astype(float), float(rate))
+        assert found[0].dtype == dtype
+        assert_close(found, expected, tolerance)
+
+
+@pytest.mark.slow
+def test_samples_of_a_batch_may_need_different_checkpoints():
+    angles, rates = np.random.default_rng(0).normal(size=(20, 3)), jnp.array([0, 0.02, 0.75])
+    each = functools.partial(jax.vmap, in_axes=(None, 0))
+    found, expected = (each(jax.grad(f, (0, 1)))(angles, rates) for f in (layered, layered_plainly))
+    assert_close(found, expected, 1e-10)
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_depth():
+    def held(layers):
+        def energy(angles, rate):
+            def layer(own):
+                return qc.layer(qc.RY, own, wires=range(8)), qc.layer(
+                    qc.BitFlip, rate, wires=range(8)
+                )
+
+            return qc.expval(qc.Circuit(8, qc.repeat(layer, angles)), Z)
+
+        compiled = jax.jit(jax.grad(energy, (0, 1))).lower(jnp.ones((layers, 8)), 0.1).compile()
+        return compiled.memory_analysis().temp_size_in_bytes / (16 << 16)
+
+    assert held(1000) < 16
