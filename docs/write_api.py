@@ -89,9 +89,9 @@ def _is_gate(name: str, target: Any) -> bool:
 
 
 def _gate(name: str, target: Any) -> str:
-    """A gate on any number of wires has its formula in its docstring."""
-    label, row = _signature(name, target), GATES[name]
-    if row.wires is None:
+    """A gate on any number of wires, or one that is not unitary, is described by its docstring."""
+    label, row = _signature(name, target), GATES.get(name)
+    if row is None or row.wires is None:
         return _item(label, target.__doc__)
     block = "\n".join(["```text", *formula(row), "```"])
     return f"{_item(label, None)}\n{textwrap.indent(block, '  ')}"

@@ -8,11 +8,11 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 
-from .._tracing.loops import blank_rows, read
+from .._tracing.loops import blank_rows, read, repeat
 from .._tracing.varying import vary, varying_axes
 from .._trees import PyTree, add_cotangents, fill_zeros
 from .program import pack
-from .schedules import schedule_for, with_row
+from .schedules import Step, schedule_for, with_row
 from .segment import Segment, Wanted
 
 
@@ -174,7 +174,19 @@ class Checkpointed(Scan):
     def _round(self, number: jax.Array) -> Segment:
         return eqx.combine(self._piece(number), self.shared)
 
+    def run(self, y: PyTree) -> tuple[PyTree, PyTree]:
+        """Not by a scan. JAX takes it for granted that a `vmap` puts its axis in the same place in
+        the results of `run` and of `forward`, and a scan would put it second."""
+
+        def loop(step: Step, *start: PyTree) -> PyTree:
+            return *repeat(0, self.length, lambda i, held: step(i, *held), start, start), None
+
+        return self._through(loop, y)[:2]
+
     def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        return self._through(schedule_for(self.length, self.slots).forward, y)
+
+    def _through(self, loop: Callable[..., PyTree], y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         if not self.length:
             return super().forward(y)
         state = pack(y)
@@ -184,7 +196,7 @@ class Checkpointed(Scan):
             y, seen = self._round(number).run(state.skeleton.fill(arrays))
             return pack(y).arrays, with_row(observed, number, pack(seen).arrays)
 
-        arrays, observed, kept = schedule_for(self.length, self.slots).forward(
+        arrays, observed, kept = loop(
             step, vary(state.arrays, varying_axes(self)), blank_rows(self.length, seen_like.arrays)
         )
         return state.skeleton.fill(arrays), seen_like.skeleton.fill(observed), kept

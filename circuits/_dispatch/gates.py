@@ -53,8 +53,9 @@ class _Call:
         if isinstance(self.gates, Choices):
             kernel = for_channels(kernel)
             return self.gates.run(kernel, plans[0], functools.partial(call, kernel))
-        is_packed = isinstance(self.gates, PlanIndex)
-        return call(kernel, self.gates.read(kernel, plans) if is_packed else self.gates)
+        if isinstance(self.gates, PlanIndex):
+            return call(kernel, self.gates.read(kernel, plans))
+        return call(kernel, self.gates)
 
     def check_fits(
         self, entries: ShapedArray, states: Sequence[_Shape], costates: Sequence[_Shape] = ()

@@ -4,6 +4,8 @@ A channel on one wire is given by what it does to the density matrix, and not by
 Those hold square roots of the rates, whose derivatives are infinite at zero.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -51,7 +53,7 @@ _RELAXATION_RULES = (
 _RESET_RULES = _probability(0), Rule(lambda a, b: (b >= 0) & (a + b <= 1 + 1e-7), "0 to 1 - p0", 1)
 _ONE, _TWO = (_probability(0),), (_probability(0), _probability(1))
 
-_WITH_RATES = [
+_WITH_RATES: list[tuple[str, tuple[str, ...], Callable[..., Mixing], tuple[Rule, ...]]] = [
     ("AmplitudeDamping", ("gamma",), _damping, _ONE),
     ("GeneralizedAmplitudeDamping", ("gamma", "p"), _damping, _TWO),
     ("PhaseDamping", ("gamma",), lambda gamma: Mixing(0, 0, _coherence(gamma)), _ONE),

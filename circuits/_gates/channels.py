@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._base.arrays import Array, Numbers, as_own_array, is_traced, take
+from .._base.arrays import Array, Numbers, as_array, as_own_array, is_traced, take
 from .._base.checks import Fault, Wires, array_module, check_wires, tolerance, unitarity_error
 from .channel_table import CHANNELS
 from .constructors import check_word, some_wires
@@ -119,8 +119,11 @@ def QubitChannel(K_list: Numbers, wires: Wires) -> Gate:
             "wider channel as gates and smaller channels."
         )
     side = 2 ** len(wires)
-    shapes = {np.shape(one) for one in K_list} if isinstance(K_list, Sequence) else None
-    if (shapes := {np.shape(K_list)[1:]} if shapes is None else shapes) != {(side, side)}:
+    if isinstance(K_list, Sequence):
+        shapes = {as_array(one).shape for one in K_list}
+    else:
+        shapes = {as_array(K_list).shape[1:]}
+    if shapes != {(side, side)}:
         raise ValueError(
             f"QubitChannel got Kraus matrices of the shapes {sorted(shapes)}. On {len(wires)} "
             f"wire{'s' * (len(wires) != 1)}, give a list of one or more of shape {(side, side)}."

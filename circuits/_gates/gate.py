@@ -88,6 +88,10 @@ class Operations(tuple[Operation, ...]):
     def angle_count(self) -> int:
         return sum(len(op.type.angles) for op in self)
 
+    @functools.cached_property
+    def matrix_size(self) -> int:
+        return sum(op.matrix_size for op in self)
+
 
 @jax.tree_util.register_pytree_node_class
 class Gate:

@@ -145,6 +145,8 @@ class BlockList:
     qubits: int
     blocks: list[Block]
     entry_count: int
+    angle_count: int
+    """The blocks' inputs from here on are numbers that the user gave."""
     undo: Undo = Undo.ADJOINT
 
     def __init_subclass__(cls) -> None:
@@ -154,7 +156,6 @@ class BlockList:
 class GateBlocks(BlockList, abc.ABC):
     """Those of a run of gates, with the function from the gates' numbers to their entries."""
 
-    angle_count: int
     matrix_count: int
 
     @abc.abstractmethod

@@ -21,7 +21,7 @@ import numpy as np
 from adjoint._tracing.loops import read
 
 from .._base.indexing import gather
-from .._gates.channel_table import CHANNELS, MID_MEASURE, RESET, mixing_of
+from .._gates.channel_table import CHANNELS, RESET, mixing_of
 from .._gates.gate import Operation
 from .._gates.parts import Form, Kind, Part
 from .._gates.table import GateType, Takes, pauli_frame
@@ -131,6 +131,8 @@ def _collapse(row: GateType, wires: int, option: Recording | None) -> tuple[floa
 class StepBlocks(BlockList):
     """Its inputs are the three arrays of `Numbers`, each as a whole."""
 
+    angle_count = _ANGLES.stop
+
     def __init__(self, qubits: int, blocks: list[Block], entry_count: int, undo: Undo) -> None:
         self.qubits, self.blocks, self.entry_count, self.undo = qubits, blocks, entry_count, undo
 
@@ -233,7 +235,7 @@ class Steps:
         postselects = [
             k
             for k, op in enumerate(simple)
-            if op.type is MID_MEASURE and op.option.postselect is not None
+            if isinstance(op.option, Recording) and op.option.postselect is not None
         ]
         self.postselections = tuple(first_gate + numbered[k][0] for k in postselects)
         which = np.full(len(simple) + 1, -1)
@@ -291,7 +293,7 @@ class Steps:
                 row, turns = rows[_part_key(part, index, number)], part.angle is not None
                 formula = part._replace(kind=Kind.PAIR, wires=(), level=(), controls=(), angle=None)
                 formulas[row] = self._formulas.setdefault(formula, len(self._formulas))
-                angles[row] = angle + part.angle if turns else layout.widths[0]
+                angles[row] = angle + (part.angle or 0) if turns else layout.widths[0]
                 add_gate(op, part, 4 * row, _ANGLES if turns else range(0))
             angle, rate, given = (
                 a + b for a, b in zip((angle, rate, given), _sizes(op), strict=True)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import Array, Numbers, is_traced
+from .._base.arrays import Array, Numbers, is_traced, mixed_dtypes
 from .._base.checks import Fault, Wires, array_module, check_shape, finite_fault
 from .._base.indexing import HIGHEST
 from .._base.pauli_words import Word
@@ -30,16 +30,11 @@ _Term = tuple[int, int, bool]
 @functools.cache
 def _expansion(count: int) -> tuple[list[Word], np.ndarray]:
     """The words on some wires, and the matrix that takes a flat matrix to their coefficients."""
-    letters = {
-        "I": np.eye(2),
-        "X": [[0, 1], [1, 0]],
-        "Y": [[0, -1j], [1j, 0]],
-        "Z": np.diag([1, -1]),
-    }
+    x, z = np.array([[0, 1], [1, 0]]), np.diag([1, -1])
+    letters: dict[str, np.ndarray] = {"I": x @ x, "X": x, "Y": 1j * x @ z, "Z": z}
     words = [Word(x, z) for x, z in itertools.product(range(2**count), repeat=2)]
     matrices = (
-        functools.reduce(np.kron, [letters[word.letter(k)] for k in range(count)], np.ones(1))
-        for word in words
+        functools.reduce(np.kron, [letters[word.letter(k)] for k in range(count)]) for word in words
     )
     return words, np.array([matrix.conj().ravel() for matrix in matrices]) / 2**count
 
@@ -56,6 +51,7 @@ class Dissipator(eqx.Module):
     wires: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
+    @mixed_dtypes()
     def of(cls, owner: str, given: Numbers, wires: Wires) -> "Dissipator":
         own, matrix = some_wires(owner, wires, MAX_MATRIX_WIRES), plain_array(given)
         check_shape(f"The matrix of {owner}", matrix, (2 ** len(own),) * 2, len(own))

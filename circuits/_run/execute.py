@@ -193,6 +193,11 @@ def _check_leaves(gates: Gate) -> None:
             f"The circuit holds {gates._angles.size} angles for gates that take {expected}. "
             "If it is a stack of circuits, use jax.vmap."
         )
+    if gates._matrices.pieces and gates._matrices.size != gates._operations.matrix_size:
+        raise ValueError(
+            f"The circuit holds {gates._matrices.size} numbers for matrices and rates that take "
+            f"{gates._operations.matrix_size}. If it is a stack of circuits, use jax.vmap."
+        )
     if any(map(jnp.iscomplexobj, gates._angles.pieces)):
         raise TypeError("The circuit holds complex angles. Angles are real: take .real.")
 

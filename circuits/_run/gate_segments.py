@@ -60,6 +60,7 @@ def gate_segments(
         return Chain(tuple(found)), checks
 
     done = 0
+    segment: Segment
     for start, period, rounds in stretches(gates) if gates._payloads else ():
         if start > done or (from_zero and not segments):
             add_run(done, start)

@@ -142,7 +142,9 @@ class _Equation(eqx.Module):
             else:
                 steady += jnp.asarray(constants[k], steady.dtype) * weights
                 constants[k] = np.zeros(())
-        others = tuple(None if found[k] else term for k, term in enumerate(pulse.observables))
+        others: PyTree = tuple(
+            None if found[k] else term for k, term in enumerate(pulse.observables)
+        )
         rest = dataclasses.replace(pulse, observables=others, constants=tuple(constants))
         return cls(rest, steady, changing, tuple(words), op.conditions, register)
 

@@ -84,14 +84,14 @@ def _unitary_entries(
         return [], []
     own = [op if flag else _NO_GATE for op, flag in zip(operations, is_given, strict=True)]
     blocks = blocks_of(qubits, Operations(own), first_gate)
-    counts = [len(op.type.angles) for op in operations], _matrix_sizes(operations)
-    inputs = [
+    counts = np.array([len(op.type.angles) for op in operations]), _matrix_sizes(operations)
+    angles, matrices = [
         take(numbers, np.flatnonzero(np.repeat(is_given, count)))
         for numbers, count in zip((angles, matrices), counts, strict=True)
     ]
     places = [block.first_entry + np.arange(block.entry_count) for block in blocks.blocks]
-    entries = take(blocks.entries(*inputs), np.concatenate(places))
-    faults = blocks.unitarity_faults(*jax.lax.stop_gradient(inputs), limit)
+    entries = take(blocks.entries(angles, matrices), np.concatenate(places))
+    faults = blocks.unitarity_faults(*jax.lax.stop_gradient((angles, matrices)), limit)
     return [(np.flatnonzero(is_given).tolist(), entries)], faults
 
 

@@ -236,7 +236,7 @@ class NoisyRun(Segment):
             own = self._windows(self.numbers, row)
             chosen = self._chosen(jnp.where(is_restored, row.restored, row.structure), bytes(flags))
             vectors = select(is_restored, start.state, state).ravel(), costate.ravel()
-            *vectors, entries_bar = undo_gates(
+            state, costate, entries_bar = undo_gates(
                 self.register.backend, chosen, True, build(own), *vectors
             )
             (own_bar,) = pull_back(build, (own,), (flags,), entries_bar)
@@ -246,7 +246,7 @@ class NoisyRun(Segment):
                 jax.tree.map(jnp.add, self._windows(bars, row), own_bar),
                 _like(bars, row.firsts),
             )
-            state, costate = map(one_row, vectors)
+            state, costate = one_row(state), one_row(costate)
             return vary((_Point(state, row.start, chance), costate, bars), axes)
 
         _, costate, bars = jax.lax.while_loop(

@@ -68,9 +68,10 @@ def prepare_open(
     else:
         check_density_fits(qubits, placement.spare_wires, dtype, 2, "This circuit")
         register = MixedRegister.of(qubits, placement.spare_wires, backend)
-    if start is not None:
-        is_held = isinstance(register, MixedRegister) and is_matrix
-        start = register.holding(start) if is_held else register.prepare(start, range(qubits))
+    if start is not None and is_matrix and isinstance(register, MixedRegister):
+        start = register.holding(start)
+    elif start is not None:
+        start = register.prepare(start, range(qubits))
     postselects = any(op.postselect is not None for op in operations)
     return OpenCircuit(
         register,

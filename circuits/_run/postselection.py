@@ -1,6 +1,6 @@
 """Conditions a state on the outcomes that were postselected, and checks that they can happen."""
 
-from typing import NamedTuple
+import dataclasses
 
 import equinox as eqx
 import jax
@@ -20,7 +20,8 @@ def least_chance(dtype: np.dtype, is_mixed: bool) -> float:
     return least if is_mixed else least**2
 
 
-class _Impossible(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Impossible:
     gates: tuple[int, ...]
     """Of each chance. There are none for the chance of all the outcomes together."""
     least: float

@@ -21,7 +21,9 @@ from .repeated import RepeatedGates
 
 def steepness_of(measurements: Sequence[Measurement]) -> list[Measurement]:
     """What `guard_steep` needs to have measured."""
-    return [IsSteep(one) for one in measurements if isinstance(one, Spectral)]
+    return jax.lax.stop_gradient(
+        [IsSteep(one) for one in measurements if isinstance(one, Spectral)]
+    )
 
 
 def guard_steep(

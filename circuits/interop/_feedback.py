@@ -110,9 +110,6 @@ def collapse(name: str | None, wire: int) -> Gate:
 def circuit_from(qubits: int, gates: list[Gate]) -> Circuit:
     """Without the resets that come before anything else on their wires, and the measurements that
     nothing follows or reads. A program that has no others is unitary."""
-    circuit = Circuit(qubits, gates)
-    if circuit._gates._operations.are_unitary:
-        return circuit
     gates = list(_without_first_resets(gates))
     final, recorded, kept = _final_measurements(gates), set[Hashable](), []
     for index, gate in enumerate(gates):
@@ -128,8 +125,9 @@ def _without_first_resets(gates: list[Gate]) -> Iterator[Gate]:
     used: set[int] = set()
     for gate in gates:
         is_reset = any(op.type is RESET for op in gate._operations)
-        if not is_reset or used.intersection(gate.wires):
-            used.update(gate.wires)
+        wires = [wire for op in gate._operations for wire in op.all_wires]
+        if not is_reset or used.intersection(wires):
+            used.update(wires)
             yield gate
 
 

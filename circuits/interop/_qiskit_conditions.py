@@ -53,8 +53,9 @@ def _value(node: object, read: Reader) -> int:
             return int(node.value)
         case expr.Index():
             index, whole = _value(node.index, read), getattr(node.target, "var", None)
-            is_register = isinstance(whole, qk.ClassicalRegister)
-            return read(whole[index]) if is_register else _value(node.target, read) >> index & 1
+            if isinstance(whole, qk.ClassicalRegister):
+                return read(whole[index])
+            return _value(node.target, read) >> index & 1
         case expr.Cast() if node.type.kind is types.Bool:
             return int(bool(_value(node.operand, read)))
         case expr.Cast() if node.type.kind is types.Uint:

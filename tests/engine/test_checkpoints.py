@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adjoint import sweep
+from adjoint import Chain, sweep
 from adjoint._engine.combinators import Checkpointed
+from adjoint._engine.observe import Observe
 from adjoint._engine.schedules import Binomial, Multilevel, schedule_for
 from adjoint._tracing.closures import hoist
 
@@ -121,4 +122,24 @@ def test_second_derivatives_in_forward_mode(slots):
     point = jnp.array(0.9), jnp.array([0.2, -0.5])
     swept = functools.partial(looped, length=11, slots=slots, gradient="forward")
     found, expected = (jax.jit(jax.hessian(f, (0, 1)))(*point) for f in (swept, plain))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-12), found, expected)
+
+
+def test_a_batch_of_observations_keeps_its_axes_in_a_gradient():
+    """With as many samples as steps, the two axes could change places unnoticed."""
+
+    def plain(a):
+        return jnp.stack([functools.reduce(contract, [a] * k, 0.2) for k in (1, 2, 3)])
+
+    @jax.jit
+    def swept(a):
+        y = jnp.array(0.2)
+        step = Chain((Step(hoist(contract, y, a), a), Observe(hoist(lambda y, _: y, y, None))))
+        return sweep(Checkpointed(jax.tree.map(lambda _: None, step), step, 3, 2), y)[1][1]
+
+    def loss(f):
+        return lambda batch: jnp.sum(jax.vmap(f)(batch) * np.arange(9.0).reshape(3, 3))
+
+    batch = jnp.array([0.9, -0.4, 1.7])
+    found, expected = (jax.value_and_grad(loss(f))(batch) for f in (swept, plain))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-12), found, expected)

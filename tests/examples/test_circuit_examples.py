@@ -5,8 +5,10 @@ from scipy.linalg import expm
 
 from examples import (
     adapt_vqe,
+    decay_rates,
     learn_hamiltonian,
     natural_gradient,
+    noisy_vqe,
     pulse_control,
     qaoa_maxcut,
     quantum_classifier,
@@ -78,3 +80,16 @@ def test_the_pulse_is_a_cnot_to_scipy_too(out):
 @pytest.mark.optimised
 def test_a_hamiltonian_is_learned_from_its_time_series(out):
     assert learn_hamiltonian.main(out) < 0.05
+
+
+@pytest.mark.slow
+def test_training_with_the_noise_wins_some_of_the_energy_back(out):
+    ideal, retrained = noisy_vqe.main(out)
+    chain = ref.pauli_sum(noisy_vqe.CHAIN.coefficients, noisy_vqe.WORDS, noisy_vqe.SPINS)
+    assert 0 < ideal[0] - np.linalg.eigvalsh(chain)[0] < 0.05
+    assert (retrained[1:] < ideal[1:] - 0.01).all()
+
+
+@pytest.mark.slow
+def test_decay_rates_are_learned_from_a_time_series(out):
+    assert decay_rates.main(out) < 0.01

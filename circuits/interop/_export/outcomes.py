@@ -29,11 +29,11 @@ _RESERVED = frozenset(
 
 class _Bit(NamedTuple):
     register: str
-    index: int | None
+    place: int | None
     """`None` for a bit that is declared alone."""
 
     def __str__(self) -> str:
-        return self.register if self.index is None else f"{self.register}[{self.index}]"
+        return self.register if self.place is None else f"{self.register}[{self.place}]"
 
 
 def _tested_together(operations: Sequence[Operation], names: list[str]) -> list[list[str]]:
@@ -102,7 +102,7 @@ class ClassicalBits:
                 "other outcomes. Use version=3."
             )
         choices = (
-            [value << (bit.index or 0) for value in ([tested[bit]] if bit in tested else (0, 1))]
+            [value << (bit.place or 0) for value in ([tested[bit]] if bit in tested else (0, 1))]
             for bit in bits
         )
         numbers = map(sum, itertools.product(*choices))

@@ -161,7 +161,7 @@ class Program:
 
     def _measure(self, wires: tuple[int, ...], target: _Target, scope: Scope) -> Iterator[_Step]:
         """Only a global register's bits give their names to outcomes. Others are numbered."""
-        name, places, bits = "measurement", range(len(wires)), None
+        name, places, bits = "measurement", tuple(range(len(wires))), None
         if target:
             if (name := name_of(target)) not in scope.variables:
                 raise ValueError(f"{name!r:.80} is not defined. Declare it with bit.")

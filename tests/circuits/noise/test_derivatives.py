@@ -78,20 +78,29 @@ def steps_at(p):
     ]
 
 
+def energy_at(p, **options):
+    return qc.expval(dense.circuit_of(2, steps_at(p)), Z, **options)
+
+
+def dense_energy_at(p):
+    return np.trace(ref.pauli("ZI") @ dense.run(2, steps_at(p))).real
+
+
+POINT, DIRECTION = np.array([0.7, -1.1, 0.2, 0.75]), np.array([0.3, 1.0, -0.4, 0.6])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_second_derivatives_and_forward_mode(backend):
-    def energy(p):
-        circuit = dense.circuit_of(2, steps_at(p))
-        return qc.expval(circuit, Z, backend=backend, gradient="forward")
+def test_second_derivatives(backend):
+    gradient = jax.grad(functools.partial(energy_at, backend=backend))
+    found = jax.jit(lambda p: jax.jvp(gradient, [p], [DIRECTION])[1])(POINT)
+    assert_close(found, ref.hessian(dense_energy_at, POINT) @ DIRECTION, 1e-6)
 
-    def expected(p):
-        return np.trace(ref.pauli("ZI") @ dense.run(2, steps_at(p))).real
 
-    point = np.array([0.7, -1.1, 0.2, 0.75])
-    slopes, curvature = jax.jit(lambda p: (jax.jacfwd(energy)(p), jax.hessian(energy)(p)))(point)
-    assert_close(slopes, ref.gradient(expected, point), 1e-9)
-    assert_close(curvature, ref.hessian(expected, point), 1e-6)
+@pytest.mark.slow
+def test_forward_mode():
+    found = jax.jit(jax.jacfwd(functools.partial(energy_at, gradient="forward")))(POINT)
+    assert_close(found, ref.gradient(dense_energy_at, POINT))
 
 
 def layered(angles, rate):

@@ -114,6 +114,10 @@ def leaves_replaced(circuit, value):
         (lambda: qc.Evolve(Z, 1, 0, dissipators=[(0.1, dense.LOWER, 0)]), "increasing order"),
         (lambda: qc.Evolve(Z, 0, 1, dissipators=[(0.1, dense.LOWER)]), "triples"),
         (lambda: qc.Evolve(Z, 0, 1, dissipators=[(0.1, dense.LOWER, [0, 1])]), r"shape \(4, 4\)"),
+        (
+            lambda: qc.probs(jax.vmap(lambda p: qc.Circuit(1, qc.BitFlip(p, 0)))(jnp.zeros(2))),
+            "stack",
+        ),
         (lambda: NOISY.with_noise(qc.BitFlip(0.1, 0)), "Give a function"),
     ],
 )
