@@ -91,6 +91,11 @@ class Scope(NamedTuple):
             case ast.Identifier(name=name):
                 if isinstance((found := self.variable(name)).data, Measured):
                     self.spend(1)  # it is read once for each case
+                if self.is_for_braket and isinstance(found.data, Bits) and found.type.width != 1:
+                    raise ValueError(
+                        "this program is written for Braket, which counts a register's bits from "
+                        f"the left. Test its bits one by one, as in {name:.80}[0]."
+                    )
                 return resolved(found, self.assumed)
             case ast.UnaryExpression():
                 return operators.unary(node.op.name, self.value(node.expression))
@@ -126,7 +131,7 @@ class Scope(NamedTuple):
     def _indexed_value(self, whole: ast.QASMNode, index: ast.IndexElement) -> Value:
         """Of a measured register, only the bits that are picked are read."""
         data = self.variable(whole.name).data if isinstance(whole, ast.Identifier) else None
-        if isinstance(data, Bits) and not self.is_for_braket:
+        if isinstance(data, Bits):
             places = each_of(self.picked(tuple(range(len(data.bits))), index, "bits"))
             return _register(data.bit(place, self.assumed) for place in places)
         return self._selected(self.value(whole), _selectors(index))

@@ -72,7 +72,7 @@ def _can_sample(measurement: MeasurementProcess) -> bool:
 @simulator_tracking
 @single_tape_support
 class AdjointQubit(qml.devices.Device):
-    """A simulator of statevectors and density matrices, whose gradients come from one reverse sweep.
+    """A simulator of pure and mixed states, whose gradients come from one reverse sweep.
 
     `seed` is an integer, a NumPy generator or a JAX key; by default it is drawn from NumPy's
     global generator. `c_dtype` is `complex128` or `complex64`.

@@ -224,7 +224,7 @@ TOO_MANY = "limit of 1,000,000 gates"
     [
         ("c = measure q;\nif (c[0]) { c[0] = measure q[1];\nx q; }", "line 7: .*has replaced"),
         ("c = measure q;\nfor int i in [0:1] { if (c[0]) break; }", "line 6: .*leaves its loop"),
-        ("c = measure q[0];", "line 5: 1 qubits are measured into 2 bits"),
+        ("c = measure q[0];", "line 5: 1 qubits are measured into 3 bits"),
         ("while (true) { x q; }", "line 5: this loop never ends"),
         ("c[0] = measure q[0];\nwhile (c[0]) { x q[1]; }", "line 6: .*length of a loop"),
         ("for i in [0:1] { x q; }", "line 5: .*Give the loop's variable a type"),
@@ -235,7 +235,7 @@ TOO_MANY = "limit of 1,000,000 gates"
         ("#pragma braket unitary([[1, 0], [0, 1]]) q", "line 5: .*8 rows"),
         ("@twirl\nx q;", "annotation @twirl"),
         ("defcal x q { play; }", "line 5: pulse calibrations"),
-        ("def f(qubit a) { x a; }\nf(q);", "line 6: f takes 1 qubits as a, but got 2"),
+        ("def f(qubit a) { x a; }\nf(q);", "line 6: f takes 1 qubits as a, but got 3"),
         ("x q;\nhadamard q[0];", "line 6: the gate 'hadamard' is not defined"),
         ("gate g a { g a; }\ng q;", "line 6: the gate 'g' is not defined"),
         ("gate g a { x q; }\ng q[0];", "line 6: the qubit 'q' is not defined"),

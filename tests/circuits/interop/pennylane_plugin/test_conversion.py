@@ -106,5 +106,5 @@ def test_what_cannot_be_converted_is_refused():
         from_pennylane(qml.RX(np.ones(3), 0))
     with pytest.raises(TypeError, match="gradient would be lost"):
         qml.grad(lambda x: from_pennylane(qml.RX(x, 0)))(qml.numpy.array(0.1))
-    with pytest.raises(qml.exceptions.DeviceError, match="BitFlip is not supported"):
-        from_pennylane(qml.BitFlip(0.1, 0))
+    with pytest.raises(qml.exceptions.DeviceError, match="BitFlip is not unitary"):
+        from_pennylane(qml.adjoint(qml.BitFlip(0.1, 0)))
