@@ -141,7 +141,7 @@ def lindblad(qubits: int = 6, error: float = 1e-6) -> list[Row]:
         for method in (dq.method.Tsit5, dq.method.Dopri8)
     }
     field = {
-        name: loosest(fn, point, expected, error, 4) for name, fn in {"ours": ours, **peers}.items()
+        name: loosest(fn, point, expected, error, 2) for name, fn in {"ours": ours, **peers}.items()
     }
     return [race("lindblad-6", field, 3)]
 
