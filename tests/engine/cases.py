@@ -136,4 +136,4 @@ def module():
 
 
 CASES = [step, reversible, observe, chain, scan, module]
-CASES += [checkpointed_in_levels, checkpointed_binomially]
+CHECKPOINTED_CASES = [checkpointed_in_levels, checkpointed_binomially]

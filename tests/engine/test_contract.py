@@ -15,6 +15,12 @@ def test_segment_keeps_the_contract(case):
     check_contract(case())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases.CHECKPOINTED_CASES, ids=lambda case: case.__name__)
+def test_a_checkpointed_loop_keeps_the_contract(case):
+    check_contract(case())
+
+
 @pytest.mark.parametrize("case", [cases.step, cases.reversible], ids=lambda case: case.__name__)
 def test_the_contract_tells_rebuilding_from_saving(case):
     with pytest.raises(AssertionError):

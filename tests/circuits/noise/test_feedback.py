@@ -25,6 +25,7 @@ def test_only_outcomes_that_are_still_needed_take_room():
     assert spare_wires([qc.MidMeasure("a", 0), qc.When({"a": 1}, qc.PauliX(1))], "a") == 0
 
 
+@pytest.mark.slow
 def test_many_measurements_resets_and_postselections():
     """The chance of all the outcomes together is far below the least float."""
 
