@@ -244,7 +244,11 @@ def _checked_marks(tree: PyTree, samples: int | None) -> PyTree:
 
 
 def build_problem(
-    request: Request, y0: PyTree, caller: JaxSettings, split_over: tuple[Hashable, ...] = ()
+    request: Request,
+    y0: PyTree,
+    caller: JaxSettings,
+    split_over: tuple[Hashable, ...] = (),
+    is_linear: bool = False,
 ) -> tuple[Problem, Flattening, Flattening]:
     """Also the flattenings of the state, and of what is saved."""
     options, samples, discrete = request.options, request.samples, request.gradient == "discrete"
@@ -273,6 +277,7 @@ def build_problem(
         scales_atol=request.atol is None,
         has_default_rtol=request.rtol is None,
         rounds_times=values is None,
+        is_linear=is_linear,
         split_over=split_over,
     )
     start = _start(request._replace(functions=given), ts, values)

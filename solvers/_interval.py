@@ -32,7 +32,7 @@ from ._methods.stepping import Point
 from ._methods.tableaux import DOP853
 from ._problem.clock import cells_of, make_clock
 from ._problem.flattening import Flattening
-from ._problem.options import Options, marked_leaves
+from ._problem.options import Options, Times, marked_leaves
 from ._problem.problem import Problem
 from ._problem.status import Report
 from ._problem.system import Functions
@@ -143,6 +143,27 @@ class Interval(Segment):
         return y, y_bar, Interval(flow_bar, self.flattening)
 
 
+def _linear_problem(
+    request: Request, y_like: PyTree, split_over: tuple[Hashable, ...] = ()
+) -> tuple[Problem, Flattening]:
+    caller = JaxSettings.current()
+    with caller.unchecked():
+        problem, flattening, _ = build_problem(request, y_like, caller, split_over, is_linear=True)
+    return problem, flattening
+
+
+def dissipative_segment(
+    f: Callable[[jax.Array, PyTree, PyTree], PyTree],
+    y_like: PyTree,
+    ts: Times,
+    args: PyTree,
+    **controls: PyTree,
+) -> Segment:
+    """As `interval_segment`, for a linear `f` that does not preserve the norm. It keeps a tape."""
+    problem, flattening = _linear_problem(Request(Functions(f, args), ts, **controls), y_like)
+    return Interval(Flow(problem), flattening)
+
+
 def interval_segment(
     f: Callable[[jax.Array, PyTree, PyTree], PyTree],
     y_like: PyTree,
@@ -163,12 +184,9 @@ def interval_segment(
     for name, t in ("t0", t0), ("t1", t1):
         if jnp.ndim(t) != 0:
             raise ValueError(f"{name} has the shape {jnp.shape(t)}. Give one time.")
-    options, caller = dataclasses.replace(options or Options(), anchors=0), JaxSettings.current()
+    options = dataclasses.replace(options or Options(), anchors=0)
     request = Request(Functions(f, args), [t0, t1], options, **controls)
-    with caller.unchecked():
-        problem, flattening, _ = build_problem(request, y_like, caller, split_over)
-    settings = dataclasses.replace(problem.settings, is_linear=True)
-    problem = dataclasses.replace(problem, settings=settings)
+    problem, flattening = _linear_problem(request, y_like, split_over)
     size = sum(flattening.sizes) * flattening.dtype.itemsize
     if size <= _HIGH_ORDER_BYTES and flattening.eps < 1e-10:
         method = Explicit(DOP853 if problem.settings.anchors else DOP853.for_stepping)

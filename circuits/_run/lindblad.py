@@ -11,12 +11,8 @@ import numpy as np
 
 from adjoint._engine.combinators import Chain
 from adjoint._engine.segment import Segment, Wanted
-from adjoint._tracing.settings import JaxSettings
 from adjoint._trees import PyTree
-from adjoint.solvers._arguments import Request, build_problem
-from adjoint.solvers._flow.segment import Flow
-from adjoint.solvers._interval import Interval
-from adjoint.solvers._problem.system import Functions
+from adjoint.solvers._interval import dissipative_segment
 
 from .._base.arrays import add_up
 from .._base.checks import Fault
@@ -183,15 +179,12 @@ def _dissipative_flow(
     anchors = (available_bytes() // 2 // size - _FOR_THE_GRADIENT) // _FOR_AN_ANCHOR
     if (anchors := max(anchors, _FEWEST_ANCHORS)) < _USUAL_ANCHORS:
         controls["options"] = dataclasses.replace(controls["options"], anchors=anchors)
-    request = Request(
-        Functions(lambda t, state, equation: equation(t, state), equation),
+    flow = dissipative_segment(
+        lambda t, state, equation: equation(t, state),
+        state_like,
         [pulse.t0, pulse.t1],
+        equation,
         method="dop853" if is_high_order else "dopri5",
         **controls,
     )
-    caller = JaxSettings.current()
-    with caller.unchecked():
-        problem, flattening, _ = build_problem(request, state_like, caller)
-    settings = dataclasses.replace(problem.settings, is_linear=True)
-    flow = Interval(Flow(dataclasses.replace(problem, settings=settings)), flattening)
     return Chain((_RoomForGradient(sizes), flow))
