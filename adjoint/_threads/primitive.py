@@ -229,15 +229,18 @@ def _lower(
                 reason = str(error)
                 if not job.insisted and levels:
                     _warn_once(reason)
+            except Exception as error:
+                if job.insisted:
+                    raise
+                # XLA can still run it, so a fault in the translator need not stop the user.
+                _warn_once(reason := f"its translation failed with {error!r}")
         _note(path or _xla_path(job, str(reason)))
         return mlir.lower_fun(rule, multiple_results=True)(context, *operands)
 
 
 @functools.cache
 def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"Batches of small systems will run on XLA, which is slower, since {reason}.", stacklevel=2
-    )
+    warnings.warn(f"Small systems will run on XLA, which is slower, since {reason}.", stacklevel=2)
 
 
 def _result_types(*_: object, program: _Program, levels: Sequence[_Level]) -> PyTree:

@@ -153,7 +153,7 @@ class Code:
 
     @contextlib.contextmanager
     def counting(self, stop: Index, start: int = 0) -> Iterator[Scalar]:
-        name = self.name("i")
+        name = self.name("k")
         with self.scope("ROLLED for (int {0} = {1}; {0} < {2}; ++{0})", name, start, stop):
             yield Scalar(name, INDEX)
 

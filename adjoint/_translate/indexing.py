@@ -190,7 +190,7 @@ def _scatter(writer: Writer, node: Node, *inputs: Array) -> list[Array]:
     lengths = [updates[0].shape[a] for a in windows.window]
     sizes = dict(zip(windows.spanned(), lengths, strict=True))
     is_fixed = indices.entries is not None and all(x.value is not None for x in indices.entries)
-    in_memory = not is_fixed or updates[0].size > 16
+    in_memory = not is_fixed or updates[0].size > min(16, writer.small)
     wholes = [writer.writable(node, x, in_memory) for x in node.inputs[:count]]
 
     def update(i: Place, place: Place) -> None:

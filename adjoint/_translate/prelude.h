@@ -1,11 +1,25 @@
 // What StableHLO's operations need beyond C++'s own, with XLA's results where C++ leaves them open.
-// NVRTC has no standard headers.
+// NVRTC has no standard headers, and <math.h> would take longer to compile than a short kernel.
 #ifdef __CUDACC_RTC__
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
 #else
-#include <math.h>
-#include <string.h>
+#define INFINITY __builtin_inf()
+#define NAN __builtin_nan("")
+#define memcpy __builtin_memcpy
+#define isfinite __builtin_isfinite
+#define FOR_FLOATS(name)                                                       \
+  template <class... More> static inline float name(float x, More... more) {   \
+    return __builtin_##name##f(x, more...);                                    \
+  }                                                                            \
+  template <class... More> static inline double name(double x, More... more) { \
+    return __builtin_##name(x, more...);                                       \
+  }
+FOR_FLOATS(atan2) FOR_FLOATS(cbrt) FOR_FLOATS(ceil) FOR_FLOATS(cos) FOR_FLOATS(cosh) FOR_FLOATS(exp)
+FOR_FLOATS(exp2) FOR_FLOATS(expm1) FOR_FLOATS(fabs) FOR_FLOATS(floor) FOR_FLOATS(fma)
+FOR_FLOATS(fmod) FOR_FLOATS(hypot) FOR_FLOATS(log) FOR_FLOATS(log1p) FOR_FLOATS(log2) FOR_FLOATS(pow)
+FOR_FLOATS(rint) FOR_FLOATS(round) FOR_FLOATS(sin) FOR_FLOATS(sinh) FOR_FLOATS(sqrt) FOR_FLOATS(tan)
+FOR_FLOATS(tanh)
 #endif
 #ifdef __CUDACC__
 #define DEVICE __device__ __forceinline__

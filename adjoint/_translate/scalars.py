@@ -153,8 +153,6 @@ def _parts(code: Code, z: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _bitcast(code: Code, dtype: np.dtype, x: Scalar) -> Scalar:
-    if dtype.itemsize != x.dtype.itemsize:
-        raise Untranslatable(f"reads the bits of {x.dtype} as {dtype}")
     return code.let(dtype, "bit_cast<{}>({})", c_type(dtype), x)
 
 

@@ -65,6 +65,8 @@ class Writer(Arrays):
 
 def _elementwise(writer: Writer, node: Node, *inputs: Array) -> Array:
     (output,) = node.outputs
+    if node.name == "bitcast_convert" and inputs[0].shape != output.shape:
+        raise Untranslatable(f"reads the bits of {inputs[0].dtype} as {output.dtype}")
     return entrywise(
         writer, output, inputs, lambda *x: scalars.apply(writer.code, node.name, output.dtype, *x)
     )

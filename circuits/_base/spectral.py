@@ -74,23 +74,45 @@ def _entropy_jvp(
     return von_neumann_entropy(matrix), slope - (1 + math.log(least)) * jnp.trace(tangent).real
 
 
-def sandwiched(inner: jax.Array, outer: jax.Array) -> jax.Array:
-    """`sqrt(outer) inner sqrt(outer)`."""
-    root = _of_matrix(jnp.sqrt, outer)
-    return _product(root, _product(inner, root))
+def _roots(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Its singular values keep twice the digits that the eigenvalues of its square would."""
+    return _product(_of_matrix(jnp.sqrt, first), _of_matrix(jnp.sqrt, second))
+
+
+def shared_rank(first: jax.Array, second: jax.Array) -> jax.Array:
+    """That of their product."""
+    values = jnp.linalg.svd(_roots(*jax.lax.stop_gradient((first, second))), compute_uv=False)
+    return jnp.sum(values > _noise(values))
+
+
+@jax.custom_jvp
+def _polar_factor(matrix: jax.Array) -> jax.Array:
+    """The matrix with 1 for each singular value that is not zero."""
+    left, values, right = jnp.linalg.svd(matrix)
+    return _product(left * _on_support(jnp.ones_like, values)[None], right)
+
+
+@_polar_factor.defjvp
+def _polar_factor_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    left, values, right = jnp.linalg.svd(primals[0], full_matrices=False)
+    values = _on_support(lambda x: x, values)
+    turned = _product(left.conj().T, _product(tangents[0], right.conj().T))
+    mirrored = jnp.where(values[:, None] * values[None] > 0, turned.conj().T, 0)
+    change = (turned - mirrored) * _on_support(jnp.reciprocal, values[:, None] + values[None])
+    return _polar_factor(primals[0]), _product(left, _product(change, right))
 
 
 @jax.custom_jvp
 def root_fidelity(first: jax.Array, second: jax.Array) -> jax.Array:
-    """The trace of the square root of `sandwiched`. Singular values keep twice the digits that its
-    eigenvalues would."""
-    roots = _product(_of_matrix(jnp.sqrt, first), _of_matrix(jnp.sqrt, second))
-    return jnp.sum(jnp.linalg.svd(roots, compute_uv=False))
+    return jnp.sum(jnp.linalg.svd(_roots(first, second), compute_uv=False))
 
 
 def _root_fidelity_slope(tangent: jax.Array, moving: jax.Array, fixed: jax.Array) -> jax.Array:
-    inverse_root = _of_matrix(jax.lax.rsqrt, sandwiched(moving, fixed))
-    return _trace_of_product(sandwiched(inverse_root, fixed), tangent) / 2
+    roots, root = _roots(moving, fixed), _of_matrix(jnp.sqrt, fixed)
+    inverse = _of_matrix(jnp.reciprocal, _product(_polar_factor(roots).conj().T, roots))
+    return _trace_of_product(_product(root, _product(inverse, root)), tangent) / 2
 
 
 root_fidelity.defjvps(

@@ -20,9 +20,9 @@ def _coherence(gamma: jax.Array) -> jax.Array:
     return jnp.sqrt(rest + jnp.where(rest == 0, 1e-200 if rest.dtype == jnp.float64 else 1e-36, 0))
 
 
-def with_infinities(slopes: jax.Array) -> jax.Array:
+def with_infinities(slopes: jax.Array, rates: jax.Array) -> jax.Array:
     """Derivatives in rates. Those that hold the whole slope of `_coherence` at 1 are infinite."""
-    is_steep = abs(slopes) > (1e50 if slopes.dtype == jnp.float64 else 1e9)
+    is_steep = (rates == 1) & (abs(slopes) > (1e50 if slopes.dtype == jnp.float64 else 1e9))
     return slopes * jnp.where(is_steep, jnp.inf, 1).astype(slopes.dtype)
 
 

@@ -22,6 +22,11 @@ def with_noise(gates: Gate, rule: NoiseRule) -> Gate:
     for gate in singles:
         own = rule(gate)
         own = join(() if own is None else own)
+        if own._operations and (name := gate._operations[0].outcome) in gate.conditions:
+            raise ValueError(
+                f"A measurement that is made only after an outcome of {name!r} overwrites that "
+                "outcome, which its noise needs too. Give the new measurement another name."
+            )
         noise.append(When(gate.conditions, own) if gate.conditions else own)
     pairs, added = list(zip(singles, noise, strict=True)), join(noise)
 

@@ -17,7 +17,7 @@ from .._base.checks import (
     check_wires_exist,
     state_faults,
 )
-from .._base.spectral import rank, root_fidelity, sandwiched, von_neumann_entropy
+from .._base.spectral import rank, root_fidelity, shared_rank, von_neumann_entropy
 from .._state.register import Register
 from .measurements import DensityMatrix, Measurement
 from .observable import plain_array
@@ -108,7 +108,7 @@ class Fidelity(Spectral):
         if self.target.ndim == 1:
             return jnp.array(False)
         target = jnp.asarray(self.target, state.dtype)
-        return rank(sandwiched(register.density_matrix(self._wires, state), target)) < rank(target)
+        return shared_rank(register.density_matrix(self._wires, state), target) < rank(target)
 
 
 class IsSteep(Measurement):

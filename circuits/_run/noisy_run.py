@@ -213,7 +213,7 @@ class NoisyRun(Segment):
             (end, one_row(fill_zeros(y_out, y_out_bar)), zeros),
         )
         if flags.rates:
-            bars = bars._replace(rates=with_infinities(bars.rates))
+            bars = bars._replace(rates=with_infinities(bars.rates, self.numbers.rates))
         nothing: PyTree = None
         self_bar = dataclasses.replace(self, numbers=bars, losses=nothing)
         if self.steps.from_zero:

@@ -225,6 +225,7 @@ def _last_z_and_slope(angles):
     return value, gradient[0] / 60
 
 
+@pytest.mark.slow
 def test_600_000_gates_in_single_precision_are_right_or_refused(single):
     rng = np.random.default_rng(0)
     for angle in np.float32([1e-4, *rng.uniform(0, 3, 8)]):

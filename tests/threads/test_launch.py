@@ -1,6 +1,7 @@
 """How a `vmap` becomes a kernel, and when it does not. A mock driver stands in for a card."""
 
 import ctypes
+import re
 import subprocess
 
 import jax
@@ -102,7 +103,7 @@ def test_a_card_gets_kernels_once_they_have_passed(monkeypatch, verdict, refusal
 
 
 _AS_CUDA = """
-#include <math.h>
+#include <string.h>
 #define __CUDACC__
 #define __device__
 #define __forceinline__ inline
@@ -151,3 +152,16 @@ def test_the_cuda_entry_point_and_its_launch_serve_more_samples_than_slots(monke
     assert launch(ctypes.c_int64(key), ctypes.c_void_p(7), buffers, *sizes) == 0
     np.testing.assert_array_equal(sums, [*(ks * (ks - 1) / 2)[:-1], -1])
     assert workspace[-1].all()
+
+
+def test_no_name_in_a_kernel_hides_a_type():
+    source = kernel_of(lambda x: [jnp.cumsum(x * k) for k in range(40)], np.ones(100)).source
+    names = set(re.findall(r"(?:int|const \w+) (\w+) =", source))
+    assert len(names) > 64
+    assert {name[0] for name in names if name[1:].isdigit()}.isdisjoint("iufc")
+
+
+def test_a_fault_of_the_translator_leaves_xla(monkeypatch):
+    monkeypatch.setattr(primitive, "translate", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="translation failed with ZeroDivisionError"):
+        assert jax.jit(by_kernel(jnp.exp, OPTIONAL))(0.0) == 1

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from adjoint._translate import Untranslatable
+from adjoint._translate import Untranslatable, kernel
 
 from .programs import assert_same, kernel_of
 
@@ -122,6 +122,7 @@ def array_functions(n):
         "batched gather": lambda x, k: jnp.take_along_axis(x, abs(k[None, :3]) % n, axis=0),
         "scatter": lambda x, k: (x.at[k].add(x[:4]), x.at[k, 1].max(x[:4, 0], mode="clip")),
         "fixed scatter": lambda x, k: (x.at[places].mul(x[:4]), x.at[1:3].set(0)),
+        "segment sum": lambda x, k: jax.ops.segment_sum(x[:4], places % 2, 2),
         "batched scatter": lambda x, k: jax.vmap(lambda r, j: r.at[j].set(9.0))(x[:4], k),
         "window out of bounds": lambda x, k: lax.scatter_add(
             x, k[:1], x[:2], lax.ScatterDimensionNumbers((0, 1), (), (0,)), mode="drop"
@@ -136,8 +137,11 @@ def array_functions(n):
     }
 
 
-@pytest.mark.parametrize("rows", [5, 40])
-def test_arrays_as_scalars_and_in_loops(rows):
+@pytest.mark.parametrize(
+    ("rows", "small"), [(5, 64), (5, 8), *(pytest.param(40, x, marks=slow) for x in (64, 8))]
+)
+def test_arrays_as_scalars_and_in_loops(rows, small, monkeypatch):
+    monkeypatch.setattr(kernel, "_STYLES", [(small, 10**5)])
     rng = np.random.default_rng(rows)
     x, k = rng.normal(size=(12, rows, 3)), rng.integers(-rows - 2, rows + 2, (12, 4))
     x[0, 1, 1], k[1, 0] = np.nan, rows - 1
@@ -172,6 +176,7 @@ def test_random_bits():
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
+        (lambda x: x.view(jnp.uint8), "reads the bits of float64 as uint8"),
         (jnp.fft.fft, "has the operation fft"),
         (lambda x: x.astype(jnp.bfloat16) * 2, "computes in bf16"),
         (lambda x: jnp.tanh(x + 1j), "has the operation tanh on complex128"),

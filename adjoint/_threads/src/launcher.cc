@@ -42,7 +42,7 @@ Entry find(int64_t key) {
 ffi::Error unknown_kernel() {
   return ffi::Error::Internal(
       "adjoint: this program was compiled by another process, which built a kernel for it. Compile "
-      "it again, or save it with jax.export");
+      "it again, save it with jax.export, or solve with Options(backend=\"xla\")");
 }
 
 std::vector<void*> pointers(ffi::RemainingArgs operands, ffi::RemainingRets results) {

@@ -171,3 +171,42 @@ def test_memory_does_not_grow_with_depth():
         return compiled.memory_analysis().temp_size_in_bytes / (16 << 16)
 
     assert held(1000) < 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("x64", "p"), [(False, 1e-3), (True, 2e-8), (True, 0.1)])
+def test_the_fidelity_of_two_weakly_mixed_states(x64, p):
+    def fidelity(p):
+        flips = [qc.BitFlip(p, wires=wire) for wire in range(2)]
+        turned = qc.Circuit(2, [*flips, qc.RX(0.4, wires=0), qc.CNOT(wires=[0, 1])])
+        return qc.fidelity(turned, target.astype(p.dtype.char.upper()))
+
+    def exact(p):
+        return (jnp.sqrt(p * q) + jnp.sqrt((1 - p) * (1 - q))) ** 4
+
+    q = 2 * p
+    turn = np.array(qc.unitary(qc.Circuit(2, [qc.RX(0.4, wires=0), qc.CNOT(wires=[0, 1])])))
+    target = turn @ np.diag(np.kron([1 - q, q], [1 - q, q])) @ turn.conj().T
+    for order in (jax.grad, jax.hessian)[: 1 + (p > 0.01)]:
+        expected = order(exact)(p)
+        with jax.enable_x64(x64):
+            found = jax.jit(order(fidelity))(jnp.asarray(p))
+        np.testing.assert_allclose(found, expected, rtol=1e-5 if x64 else 1e-2)
+
+
+@pytest.mark.slow
+def test_a_large_derivative_in_a_time_stays_finite():
+    def misfit(tg):
+        relaxing = qc.ThermalRelaxationError(0.0, 50e-6, 70e-6, tg, wires=0)
+        return 1e7 * qc.probs(qc.Circuit(1, [qc.PauliX(wires=0), relaxing]))[1]
+
+    with jax.enable_x64(False):
+        found = jax.jit(jax.grad(misfit))(1e-6)
+    np.testing.assert_allclose(found, -1e7 / 50e-6 * np.exp(-0.02), rtol=1e-4)
+
+
+def test_noise_is_not_put_after_a_measurement_that_overwrites_its_condition():
+    again = qc.When({"a": 1}, qc.MidMeasure("a", wires=0))
+    circuit = qc.Circuit(1, [qc.MidMeasure("a", wires=0), again])
+    with pytest.raises(ValueError, match="Give the new measurement another name"):
+        circuit.with_noise(lambda gate: qc.BitFlip(0.25, wires=0))

@@ -45,6 +45,7 @@ def test_a_long_solve_is_answered(way):
     assert_allclose(found, (np.cos(3000), -3000 * np.sin(3000), 0), rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_long_oscillation_in_single_precision_has_a_digit_or_is_refused():
     def pendulum(t, y, _):
         return jnp.stack([y[1], -9.8 * jnp.sin(y[0])])

@@ -55,6 +55,7 @@ def test_leaves_of_every_size_and_dtype_get_their_own_gradients(gradient):
         assert_allclose(a, b, rtol=1e-5 if b.dtype == np.float32 else 1e-7, strict=True)
 
 
+@pytest.mark.slow
 def test_a_faint_leaf_that_varies_fast_is_not_hidden_by_its_neighbours():
     def field(t, y, p):
         return p["loud"].sum() + 1e-9 * p["faint"].mean() * jnp.sin(40 * t) + p["last"].sum()

@@ -83,6 +83,7 @@ def test_the_seminorm_skips_the_integral():
     assert error > 1e-3
 
 
+@pytest.mark.slow
 def test_the_backward_solve_has_its_own_method():
     error, report = _forced_gradient(backward_method=diffrax.Bosh3())
     assert error < 1e-6
@@ -135,6 +136,7 @@ def test_the_slope_of_dense_output_has_a_derivative():
     assert_allclose(jax.jit(jax.grad(slope))(0.7), (0.91 - 1) * np.exp(-0.91), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_dense_output_of_a_batch_in_decreasing_time():
     y0, t = jnp.array([1.0, 2.0]), jnp.array([3.0, 2.2, 1.0])
     sol = solve(decay, y0, [3, 1.0], 0.5, batch=True, options=Options(dense=64))

@@ -79,6 +79,7 @@ def test_three_pulses_far_apart():
     assert_allclose(found, (np.cos(2.4), -8 * np.sin(2.4)), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_max_step_finds_a_pulse_that_cannot_be_seen_into():
     def hidden(t, a):
         def bump(t):

@@ -89,6 +89,7 @@ def test_raising_under_jit_and_vmap_names_the_sample():
         gradient(jnp.array([1.0, jnp.nan, 2.0])).block_until_ready()
 
 
+@pytest.mark.slow
 def test_only_the_backward_solve_runs_out_of_steps():
     def final(y0, probe, throw):
         options = Options(probe=probe)
