@@ -71,7 +71,8 @@ def test_stages_written_out_as_for_a_card_give_the_closed_form(monkeypatch, batc
     matrix, y0 = RNG.normal(size=(20, 20)) / 5, RNG.normal(size=(3, 20))
 
     def loss(matrix):
-        ys = solvers.solve(lambda t, y, m: y @ m, y0, [0, 1.0], matrix, batch=batch, rtol=1e-8).ys
+        given = {"batch": batch, "rtol": 1e-8, "options": solvers.Options(backend="xla")}
+        ys = solvers.solve(lambda t, y, m: y @ m, y0, [0, 1.0], matrix, **given).ys
         return jnp.sum((ys[:, -1] if batch else ys[-1]) ** 2)
 
     expected = jax.grad(lambda m: jnp.sum((y0 @ jax.scipy.linalg.expm(m)) ** 2))(matrix)
