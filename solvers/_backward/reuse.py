@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.barrier import barrier, decided_once
-from adjoint._tracing.loops import batched_together, loop, select
+from adjoint._tracing.loops import any_sample, batched_together, loop, select
 from adjoint._trees import PyTree, add_cotangents
 
 from .._forward.tape import Step
@@ -128,10 +128,11 @@ class StepReuse(Stepper):
             discarded = last[0].estimate.discarded
             first = start._replace(estimate=estimate._replace(discarded=discarded))
             tried = loop(unfinished, lambda c, active: self._step(c, stretch, active), first)
-            accurate, at_end = self._judge(tried.estimate, tried.running)
-            wasted = decided_once(
-                select(accurate, 0, tried.state.progress.steps - state.progress.steps)
-            )
+            of_costate, of_integral, at_end = self._judge(tried.estimate, tried.running)
+            steps = tried.state.progress.steps - state.progress.steps
+            # A sample whose costate is wrong spoils the integral, which is then judged without it.
+            is_spoiled = any_sample(~of_costate & (steps > 0))
+            wasted = decided_once(select(of_costate & (of_integral | is_spoiled), 0, steps))
             found = tried.estimate._replace(
                 earlier=estimate.earlier + at_end, discarded=discarded + wasted
             )
@@ -207,8 +208,9 @@ class StepReuse(Stepper):
         rows = zip(self.groups, map(jnp.abs, jax.tree.leaves(sums)), strict=True)
         return [x if group.entrywise else group.mean(x) for group, x in rows]
 
-    def _judge(self, estimate: _Estimate, running: _Running) -> tuple[jax.Array, jax.Array]:
-        """Whether the steps so far are accurate, and the costate's relative error after them."""
+    def _judge(self, estimate: _Estimate, running: _Running) -> tuple[jax.Array, ...]:
+        """Whether the costate so far is accurate, whether the integral is, and the costate's
+        relative error at the end."""
         size, peak = running.size, running.peak
         # An entry that has faded may grow again, and its relative error with it.
         lenient = jnp.minimum(jnp.minimum(peak, greatest(size)), _DIP * size)
@@ -224,9 +226,10 @@ class StepReuse(Stepper):
         trust = select(estimate.has_long_step, jnp.minimum(count / 5, 1), 1)
         allowed = trust * (base + _ALLOWED_EACH_STEP * count) * self.rtol
         allowed /= 1 if is_smooth else _KINKED
-        within = estimate.earlier + jnp.maximum(costate, integral / _UNSIGNED) < allowed
-        resolved = jnp.maximum(costate, integral) < _UNRESOLVED * jnp.minimum(count, 8)
-        return within & (resolved | ~estimate.has_long_step) & ~running.misled, at_end
+        resolved = select(estimate.has_long_step, _UNRESOLVED * jnp.minimum(count, 8), jnp.inf)
+        allowed -= estimate.earlier
+        of_costate = (costate < allowed) & (costate < resolved) & ~running.misled
+        return of_costate, (integral / _UNSIGNED < allowed) & (integral < resolved), at_end
 
     def _relative(self, error: jax.Array, size: jax.Array) -> jax.Array:
         """In the worst entry of a small leaf of the state, or in the worst larger leaf."""

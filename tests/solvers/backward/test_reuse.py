@@ -111,8 +111,8 @@ def test_a_hard_sample_goes_back_alone_and_a_failed_one_stays_apart():
 
     def loss(x, probe, weights):
         def field(t, y, args):
-            k, w = args
-            return jnp.stack([k * y[1], -k * y[0], w * y[3], -w * y[2]])
+            (k, push), w = args
+            return jnp.stack([k * y[1], -k * y[0], w * y[3] + push, -w * y[2]])
 
         k, w, starts = x
         y0 = jnp.zeros((3, 4)).at[:, 0].set(1).at[:, 2].set(starts)
@@ -128,7 +128,11 @@ def test_a_hard_sample_goes_back_alone_and_a_failed_one_stays_apart():
         ([0.5, 20, 0.2], [1, 2, 3], False),
     ]:
         w, weights = np.array(w), np.array(weights, float)
-        (k_bar, _, starts_bar), forward, backward = run((1.0, w, np.zeros(3)), weights)
+        ((k_bar, push_bar), _, starts_bar), forward, backward = run(
+            ((1.0, 0.0), w, np.zeros(3)), weights
+        )
+        responses = np.sin(w[:, None] * ts).sum(1) / w
+        assert_allclose(push_bar, weights @ np.nan_to_num(responses), rtol=1e-5)
         assert_allclose(k_bar, -weights.sum() * np.sum(ts * np.sin(ts)), rtol=1e-5)
         expected = weights * np.cos(np.nan_to_num(w)[:, None] * ts).sum(1)
         assert_allclose(starts_bar, expected, atol=1e-3)
