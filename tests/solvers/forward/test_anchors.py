@@ -73,6 +73,7 @@ def test_a_state_that_overflows_backward_is_reported_as_drift():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gradient", ["continuous", "discrete"])
+@pytest.mark.usefixtures("on_xla")
 def test_a_step_limit_within_the_anchors_compiles_no_replay(gradient):
     def slope(max_steps):
         def final(k):
