@@ -20,7 +20,7 @@ from adjoint import solvers
 
 NAMES = "absorption (1/h)", "greatest elimination (mg/h)", "volume (L)"
 TYPICAL, SPREAD, NOISE = np.log([1.0, 12.0, 30.0]), 0.3, 0.03
-TIMES = np.array([0, 0.25, 0.5, 1, 2, 4, 6, 9, 12])
+TIMES = np.array([0, 0.25, 0.5, 1, 2, 4, 8, 12, 20])
 DOSE, SATURATION = 300.0, 4.0
 
 
@@ -39,12 +39,12 @@ def log_concentrations(logarithms):
 
 def misfit(logarithms, measured):
     residuals = (jax.vmap(log_concentrations)(logarithms) - measured) / NOISE
-    deviations = (logarithms - logarithms.mean(axis=0)) / SPREAD
+    deviations = (logarithms - logarithms.mean(axis=0, keepdims=True)) / SPREAD
     return (jnp.sum(residuals**2) + jnp.sum(deviations**2)) / 2
 
 
 def fit(measured, rounds=120):
-    optimiser = optax.adam(optax.cosine_decay_schedule(0.1, rounds))
+    optimiser = optax.adam(optax.cosine_decay_schedule(0.1, rounds), b1=0.8, b2=0.8)
 
     @jax.jit
     def step(logarithms, state):
