@@ -4,12 +4,14 @@ JAX batches a `while_loop` whose samples stop at different times by copying its 
 round. Here the samples share one predicate, and the body itself leaves a finished sample alone.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from .._trees import PyTree
@@ -172,7 +174,24 @@ def write(rows: Carry, index: jax.Array | int, row: PyTree, axis: int = 0) -> Ca
             result = write(rows, index, row, axis + 1)
         return result, jax.tree.map(lambda _: True, result)
 
-    return update(rows, index, row)
+    # JAX's own tangent of a `custom_vmap` goes wrong if a `vmap` maps the tangents alone.
+    @jax.custom_jvp
+    def differentiable(rows: Carry, index: jax.Array | int, row: PyTree) -> Carry:
+        return update(rows, index, row)
+
+    @functools.partial(differentiable.defjvp, symbolic_zeros=True)
+    def with_tangent(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+        def moved(*dots: PyTree) -> PyTree:
+            if all(isinstance(dot, SymbolicZero) for dot in dots):
+                return dots[0]
+            x, new = (
+                jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in dots
+            )
+            return one(x, primals[1], new)
+
+        return differentiable(*primals), jax.tree.map(moved, tangents[0], tangents[2])
+
+    return differentiable(rows, index, row)
 
 
 def _scatter_row(x: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:

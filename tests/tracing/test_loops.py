@@ -46,3 +46,27 @@ def test_a_loop_tells_its_body_which_samples_have_finished():
     by_stride = jax.vmap(jax.vmap(count, (0, None)), (None, 0))(limits, strides)
     assert_array_equal(by_limit, np.outer(limits, strides))
     assert_array_equal(by_stride, np.outer(strides, limits))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mapped", [(), (0,), (1,), (2,), (0, 1, 2)])
+def test_the_tangent_of_a_write_under_a_vmap(mapped):
+    rng = np.random.default_rng(0)
+    rows, rows_dot = rng.normal(size=(2, 3, 5, 4))
+    row, row_dot = rng.normal(size=(2, 3, 4))
+    full = rows, np.array([4, 0, 2]), row
+
+    def moved(rows, index, row, *dots):
+        def written(rows, row):
+            return write((rows, jnp.arange(5)), index, (row, index))[0]
+
+        return jax.jvp(written, (rows, row), dots)
+
+    axes = [0 if i in mapped else None for i in range(3)]
+    given = [x if i in mapped else x[0] for i, x in enumerate(full)]
+    found = jax.jit(jax.vmap(moved, (*axes, 0, 0)))(*given, rows_dot, row_dot)
+    for k in range(3):
+        own, index, new = (x[k * (i in mapped)] for i, x in enumerate(full))
+        is_new = (np.arange(5) == index)[:, None]
+        assert_array_equal(found[0][k], np.where(is_new, new, own))
+        assert_array_equal(found[1][k], np.where(is_new, row_dot[k], rows_dot[k]))
