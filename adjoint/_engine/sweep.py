@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from .._tracing.mapped_like import mapped_like
 from .._tracing.settings import JaxSettings
 from .._trees import PyTree, is_zero
 from .derivatives import tangent
@@ -50,7 +51,7 @@ class _Residuals(eqx.Module):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sweep(program: Program, inputs: list[jax.Array]) -> Packed:
-    return program.run(inputs)
+    return mapped_like(program.run(inputs), inputs)
 
 
 def _sweep_forward(program: Program, primals: list[Any]) -> tuple[Packed, _Residuals]:
@@ -72,7 +73,8 @@ _sweep.defvjp(_sweep_forward, _sweep_backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _forward(program: Program, keep: bool, inputs: list[jax.Array]) -> tuple[Packed, Kept | None]:
-    return program.forward(inputs) if keep else (program.run(inputs), None)
+    outputs, kept = program.forward(inputs) if keep else (program.run(inputs), None)
+    return mapped_like(outputs, inputs), kept
 
 
 @functools.partial(_forward.defjvp, symbolic_zeros=True)
@@ -89,7 +91,8 @@ def _forward_jvp(program: Program, keep: bool, primals: PyTree, tangents: PyTree
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _backward(program: Program, residuals: _Residuals, bars: Sparse) -> Sparse:
-    return program.backward(residuals.trained, residuals.inputs, residuals.kept, bars)
+    found = program.backward(residuals.trained, residuals.inputs, residuals.kept, bars)
+    return mapped_like(found, (residuals.inputs, bars))
 
 
 @functools.partial(_backward.defjvp, symbolic_zeros=True)

@@ -10,6 +10,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from adjoint._tracing.mapped_like import mapped_like
+
 from .._base.arrays import take
 from .._gates.channels import alike_channels
 from .._gates.gate import Gate
@@ -70,7 +72,7 @@ def _is_at_end(rule: Rule, rates: Sequence[jax.Array]) -> jax.Array:
 @jax.custom_jvp
 def _zero(rates: jax.Array, is_refused: jax.Array) -> jax.Array:
     """Its derivative is NaN in each rate that `is_refused`."""
-    return jnp.zeros((), rates.dtype)
+    return mapped_like(jnp.zeros((), rates.dtype), (rates, is_refused))
 
 
 @_zero.defjvp

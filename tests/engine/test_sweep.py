@@ -150,3 +150,34 @@ def test_a_gradient_of_a_gradient_keeps_nothing_that_grows_with_length():
         return sum(leaf.size for leaf in jax.tree.leaves(kept))
 
     assert residual_size(50) - residual_size(5) < 1000
+
+
+def apart(p, gradient="adjoint"):
+    """Each result ignores one parameter, and both ignore the last."""
+    step = Step(lambda y, q: (jnp.sin(q[0] * y[0]), y[1] * q[1] ** 3), tuple(p))
+    return sweep(step, (jnp.arange(3.0), jnp.ones(2)), gradient=gradient)[0]
+
+
+def apart_plainly(p):
+    return jnp.sin(p[0] * jnp.arange(3.0)), jnp.ones(2) * p[1] ** 3
+
+
+@pytest.mark.quick
+def test_the_hessian_of_a_vector_that_ignores_an_input():
+    def hessian(f):
+        return jax.jit(jax.hessian(jax.jit(lambda p: f(p)[0])))(jnp.array([0.3, 0.7, 1.1]))
+
+    np.testing.assert_allclose(hessian(apart), hessian(apart_plainly), atol=1e-12)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("gradient", "first"), [("adjoint", "jacrev"), ("forward", "jacfwd")])
+def test_derivatives_of_a_batch_in_which_a_result_is_shared(gradient, first):
+    def derivatives(f):
+        batch = jax.jit(jax.vmap(lambda a, b: jnp.concatenate(f((a, b))), (0, None)))
+        slopes = getattr(jax, first)(lambda p: batch(p[:2], p[2]))
+        return jax.jit(lambda p: (slopes(p), jax.jacfwd(slopes)(p)))(jnp.array([0.3, 0.7, 1.1]))
+
+    found, expected = derivatives(lambda p: apart(p, gradient)), derivatives(apart_plainly)
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-12)
