@@ -20,10 +20,19 @@ def _coherence(gamma: jax.Array) -> jax.Array:
     return jnp.sqrt(rest + jnp.where(rest == 0, 1e-200 if rest.dtype == jnp.float64 else 1e-36, 0))
 
 
+def is_damping(row: GateType) -> bool:
+    """Whether it takes the `_coherence` of its first rate."""
+    return row.rates[:1] == ("gamma",)
+
+
+def is_huge(slopes: jax.Array) -> jax.Array:
+    """Whether they hold the whole slope of `_coherence` at 1."""
+    return abs(slopes) > (1e50 if slopes.real.dtype == jnp.float64 else 1e9)
+
+
 def with_infinities(slopes: jax.Array, rates: jax.Array) -> jax.Array:
-    """Derivatives in rates. Those that hold the whole slope of `_coherence` at 1 are infinite."""
-    is_steep = (rates == 1) & (abs(slopes) > (1e50 if slopes.dtype == jnp.float64 else 1e9))
-    return slopes * jnp.where(is_steep, jnp.inf, 1).astype(slopes.dtype)
+    """Derivatives in rates. Those that are huge at a rate of 1 are infinite."""
+    return slopes * jnp.where((rates == 1) & is_huge(slopes), jnp.inf, 1).astype(slopes.dtype)
 
 
 def _damping(gamma: jax.Array, p: jax.Array | float = 0.0) -> Mixing:

@@ -27,6 +27,7 @@ from .._measure.shots import check_key
 from .._state.register import Register
 from .._state.sharded_register import ShardedRegister
 from .energy import Energy
+from .full_damping import with_full_damping
 from .gate_run import PaddedBlocks
 from .gate_segments import checkpoints_for, gate_segments
 from .pulse import Pulse
@@ -80,7 +81,7 @@ def run_program(
     deep = padded.is_deep if padded else is_deep(len(gates._operations), dtype)
     program = _measured(register, state_like, [*segments, *finish], measurements, key)
     ((*reports, of_drawn), of_exact), norm = _sweep(
-        register, state_like, program, start, gradient, deep
+        register, state_like, gates, program, start, gradient, deep
     )
     faults = _angle_faults(dtype, gates) + faults + _run_faults(reports)
     return _in_order(measurements, of_exact, of_drawn), faults + drift_faults(norm, gates._angles)
@@ -112,7 +113,7 @@ def _run_steps(
     program, faults = steps.scan(step, keys, checkpoints_for(steps.length, register, state_like))
     deep = is_deep(steps.length * len(steps.shared._operations), state_like.dtype)
     (*reports, of_drawn, of_exact), norm = _sweep(
-        register, state_like, program, start, gradient, deep
+        register, state_like, steps, program, start, gradient, deep
     )
     faults += _run_faults(reports)
     faults += drift_faults(norm, steps.stacked._angles, steps.shared._angles, steps.length)
@@ -122,6 +123,7 @@ def _run_steps(
 def _sweep(
     register: Register,
     state_like: jax.ShapeDtypeStruct,
+    gates: Gate | RepeatedGates,
     program: Segment,
     start: jax.Array | None,
     gradient: Gradient,
@@ -129,6 +131,7 @@ def _sweep(
 ) -> tuple[PyTree, jax.Array | None]:
     """What the program observed, and if asked for, the norm of its final state."""
     program = WithNorm(program, register) if with_norm else program
+    program = with_full_damping(program, gates)
     chunk = _costates_at_once(register, state_like)
     _, observed = sweep(program, start, chunk=chunk, gradient=gradient)
     return observed if with_norm else (observed, None)

@@ -63,6 +63,60 @@ def test_full_damping_has_the_slopes_that_it_tends_to():
     assert_close(both.sum(), -np.sin(0.7))
 
 
+def damped_and_turned(p):
+    """After the Hadamard, the coherence is on the diagonal, beside what Z on wire 0 was."""
+    gates = [qc.RY(p[0], 0), qc.AmplitudeDamping(p[1], 0), qc.Hadamard(0)]
+    return jnp.stack(qc.expval(qc.Circuit(1, gates), [X, Z], gradient="forward"))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-3)])
+def test_forward_mode_at_full_damping(dtype, tolerance):
+    slopes = jax.jit(lambda p, dot: jax.jvp(damped_and_turned, [p], [dot])[1])
+    point, by_angle, by_rate = np.array([[0.7, 1], [1, 0], [0, 1]], dtype)
+    assert_close(slopes(point, by_angle), [0, 0], tolerance)
+    for scale in 1, -1e-12:
+        z, x = slopes(point, scale * by_rate) / scale
+        assert_close(z, 1 - np.cos(0.7), tolerance)
+        assert x == -np.inf
+    expected = [1 - np.cos(0.7), -np.sin(0.7)]
+    assert_close(slopes(np.array([0.7, 0.75], dtype), by_rate), expected, tolerance)
+
+
+def test_forward_mode_where_two_channels_damp_fully():
+    def coherence(gammas):
+        gates = [qc.RY(0.7, 0), *(qc.PhaseDamping(gamma, 0) for gamma in gammas)]
+        return qc.expval(qc.Circuit(1, gates), X, gradient="forward")
+
+    slope = jax.jit(jax.vmap(lambda dot: jax.jvp(coherence, [jnp.ones(2)], [dot])[1]))
+    assert_close(slope(jnp.array([[1.0, 0], [0, 1], [1, 1]])), [0, 0, -np.sin(0.7)], 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "second", [jax.hessian, lambda f: jax.jacfwd(jax.jacfwd(f))], ids=["reverse", "forward"]
+)
+def test_second_derivatives_at_full_damping_are_right_or_not_finite(second):
+    hessians = jax.jit(jax.vmap(second(damped_and_turned)))
+    (z, x), (_, x_inside) = hessians(jnp.array([[0.0, 1], [0.7, 0.75]]))
+    # With no coherence the first derivative in the rate is zero, but the mixed one is infinite.
+    assert not np.isfinite([x[0, 1], x[1, 0]]).any()
+    assert_close([x[0, 0], z[0, 0]], [0, 0])
+    sine, cosine = np.sin(0.7), np.cos(0.7)
+    assert_close(x_inside, [[-sine / 2, -cosine], [-cosine, -2 * sine]])
+
+
+@pytest.mark.slow
+def test_forward_mode_at_full_damping_along_a_trajectory():
+    def series(gamma):
+        def step(angle):
+            return qc.Circuit(1, [qc.RY(angle, 0), qc.AmplitudeDamping(gamma, 0), qc.Hadamard(0)])
+
+        return qc.trajectory(step, jnp.array([0.7]), qc.Expval(X), gradient="forward")
+
+    assert_close(jax.jit(jax.jacfwd(series))(1.0), [1 - np.cos(0.7)], 1e-7)
+
+
 def steps_at(p):
     kraus = np.sqrt(0.5) * np.stack([ref.pauli("II"), ref.pauli("XY")])
     return [
@@ -210,3 +264,23 @@ def test_noise_is_not_put_after_a_measurement_that_overwrites_its_condition():
     circuit = qc.Circuit(1, [qc.MidMeasure("a", wires=0), again])
     with pytest.raises(ValueError, match="Give the new measurement another name"):
         circuit.with_noise(lambda gate: qc.BitFlip(0.25, wires=0))
+
+
+def test_the_hessian_of_probabilities_that_ignore_a_rate():
+    def probs(p):
+        return qc.probs(qc.Circuit(1, [qc.RY(p[0], 0), qc.PauliError("I", p[1], wires=[0])]))
+
+    expected = np.zeros((2, 2, 2))
+    expected[:, 0, 0] = np.cos(0.3) * np.array([-0.5, 0.5])
+    assert_close(jax.jit(jax.hessian(probs))(jnp.array([0.3, 0.2])), expected)
+
+
+def test_the_gradient_of_a_compiled_batch_of_entropies():
+    @jax.jit
+    @jax.vmap
+    @jax.vmap
+    def entropies(p):
+        return qc.entropy(qc.Circuit(1, [qc.BitFlip(p, 0)]), wires=[0])
+
+    p = jnp.array([[0.1, 0.3, 0.4], [0.2, 0.6, 0.7]])
+    assert_close(jax.jit(jax.grad(lambda p: entropies(p).sum()))(p), np.log(1 / p - 1))
