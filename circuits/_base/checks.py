@@ -95,14 +95,20 @@ def check_outcome_names(owner: str, names: str | Iterable[str]) -> tuple[str, ..
     return tuple(map(str, given))
 
 
+def check_real(owner: str, name: str, given: Numbers) -> Array:
+    """An array of real numbers."""
+    try:
+        values = as_own_array(given)
+    except (TypeError, ValueError):
+        raise TypeError(f"{owner} got the {name} {given!r}. Give a real number.") from None
+    if jnp.iscomplexobj(values):
+        raise TypeError(f"{owner} got the complex {name} {given}. It must be real: take .real.")
+    return values
+
+
 def check_angles(owner: str, angles: Numbers) -> Array:
     """An array of real angles, finite if they are known."""
-    try:
-        values = as_own_array(angles)
-    except (TypeError, ValueError):
-        raise TypeError(f"{owner} got the angle {angles!r}. Angles are real numbers.") from None
-    if jnp.iscomplexobj(values):
-        raise TypeError(f"{owner} got the complex angle {angles}. Angles are real: take .real.")
+    values = check_real(owner, "angle", angles)
     if not is_traced(values) and not np.isfinite(values).all():
         bad = np.asarray(values)[~np.isfinite(values)][0]
         raise ValueError(f"{owner} got the angle {bad}. Angles must be finite.")

@@ -10,7 +10,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._base.arrays import Array, Numbers, as_array, as_own_array, is_traced, take
-from .._base.checks import Fault, Wires, array_module, check_wires, tolerance, unitarity_error
+from .._base.checks import (
+    Fault,
+    Wires,
+    array_module,
+    check_real,
+    check_wires,
+    tolerance,
+    unitarity_error,
+)
 from .channel_table import CHANNELS
 from .constructors import check_word, some_wires
 from .gate import Gate, Operation
@@ -18,17 +26,6 @@ from .parameters import Parameters
 from .table import GateType, Option, Rule, Takes
 
 MAX_KRAUS_WIRES = 5
-
-
-def check_rates(owner: str, name: str, rates: Numbers) -> Array:
-    """An array of real numbers."""
-    try:
-        values = as_own_array(rates)
-    except (TypeError, ValueError):
-        raise TypeError(f"{owner} got {name}={rates!r}. Give a real number.") from None
-    if jnp.iscomplexobj(values):
-        raise TypeError(f"{owner} got the complex {name}={rates}. Give a real number.")
-    return values
 
 
 def _out_of_range(owner: str, row: GateType, rule: Rule, value: float) -> str:
@@ -46,7 +43,7 @@ def check_known_rates(row: GateType, rates: Sequence[Array]) -> None:
 
 def _channel(name: str, given: Sequence[ArrayLike], wires: Wires, option: Option = None) -> Gate:
     row = CHANNELS[name]
-    rates = [check_rates(name, *pair) for pair in zip(row.rates, given, strict=True)]
+    rates = [check_real(name, *pair) for pair in zip(row.rates, given, strict=True)]
     for label, rate in zip(row.rates, rates, strict=True):
         if rate.shape != ():
             raise ValueError(
