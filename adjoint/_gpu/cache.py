@@ -2,12 +2,14 @@
 
 A file's name ends in the hash of its own bytes, so one that is damaged is never used. It is made
 under a lock that dies with its process, and takes its name in one step, once it is complete.
+Its time of modification is that of its last use, and the oldest are removed to make room.
 """
 
 import contextlib
 import functools
 import hashlib
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,6 +23,8 @@ _T = TypeVar("_T")
 _LOG = logging.getLogger("adjoint")
 # A process that holds a lock for longer than this has been suspended.
 _MOST_WAIT_SECONDS = 900
+_MOST_BYTES = 256 << 20
+_DIGEST_PATTERN = "[0-9a-f]" * 16
 
 
 def cached(
@@ -43,6 +47,8 @@ def cached(
         with contextlib.suppress(OSError):
             for file in folder.glob(f"{stem}-*{suffix}"):
                 if file.stem == f"{stem}-{digest(file.read_bytes())}":
+                    with contextlib.suppress(OSError):  # a read-only cache still serves
+                        os.utime(file)
                     return load(file)
         return None
 
@@ -67,6 +73,7 @@ def cached(
         make(made := scratch / name)
         for old in folder.glob(f"{stem}-*"):
             _remove(old)
+        _prune(folder, _MOST_BYTES - made.stat().st_size)
         return load(made.replace(folder / f"{stem}-{digest(made.read_bytes())}{suffix}"))
 
 
@@ -94,6 +101,22 @@ def _reserved(folder: Path, stem: str, task: str | None) -> Iterator[Path]:
             yield scratch
         finally:
             _remove(scratch)
+
+
+def _prune(folder: Path, most_bytes: int) -> None:
+    """Other processes may be pruning too, so any file may be gone by the time it is reached."""
+    entries = []
+    for file in folder.glob(f"*-{_DIGEST_PATTERN}-{_DIGEST_PATTERN}.*"):
+        with contextlib.suppress(OSError):
+            status = file.stat()
+            entries.append((status.st_mtime_ns, status.st_size, file))
+    total = 0
+    for _, size, file in sorted(entries, reverse=True):
+        if (total := total + size) > most_bytes:
+            with contextlib.suppress(OSError):
+                # The lock goes first, since no process asks for it while the file is there.
+                _remove(folder / f"{file.stem.rpartition('-')[0]}.lock")
+                _remove(file)
 
 
 def _remove(path: Path) -> None:

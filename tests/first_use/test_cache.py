@@ -52,6 +52,22 @@ def test_a_file_is_made_once_for_each_key_and_says_so(caplog, folder):
     assert caplog.messages == [f"adjoint is building. The result is kept in {folder}."] * 2
 
 
+def test_the_files_that_were_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_BYTES", 3)
+    for key in "abc":
+        fetch(key, key)
+    for file in folder.glob("*.so"):
+        os.utime(file, (0, ord(file.read_text())))
+    (folder / "notes.txt").write_text("not ours")
+    assert [fetch("x", "a"), fetch("d", "d")] == ["a", "d"]
+    assert sorted(file.read_text() for file in folder.glob("*.so")) == ["a", "c", "d"]
+    assert len(list(folder.glob("*.lock"))) <= 3
+    assert [fetch("too large", "e"), fetch("x", "e")] == ["too large"] * 2
+    assert sorted(file.suffix for file in folder.iterdir() if file.suffix != ".lock") == [
+        *(".so", ".txt")
+    ]
+
+
 def test_of_two_processes_one_builds_and_the_other_waits():
     first = start()
     assert first.stdout.readline() == "making\n"
