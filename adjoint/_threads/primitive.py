@@ -1,105 +1,26 @@
 """One sample's program as a primitive. Each `vmap` adds to its samples, and only when it is lowered
 does it become a generated kernel, or else what `vmap` would have made of it."""
 
-import contextlib
-import contextvars
-import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from .._gpu.admission import Unavailable
 from .._gpu.build import BuildError
-from .._gpu.check import Trial
-from .._translate import Kernel, Untranslatable, stablehlo_of, translate
+from .._translate import Untranslatable
 from .._trees import PyTree
-from .targets import TARGETS, Unavailable, handler_for
-
-_MOST_WORKSPACE_BYTES, _MOST_BYTES_IN_ALL = 1 << 20, 1 << 30
-_MOST_SUMMED = 4096
-
-
-class Job(NamedTuple):
-    name: str
-    insisted: bool
-    """If so, it is an error not to get a kernel."""
-    trial: Trial
-    """Compares such kernels with XLA, before they are first used on a card."""
-    alone: Callable[..., PyTree]
-    """`alone(fn, *args)` is the form in which XLA runs a single sample."""
-
-
-class Path(NamedTuple):
-    """How one pass of a solve runs."""
-
-    name: str
-    backend: str
-    """`"native"` or `"xla"`."""
-    detail: str
-    """What the kernel holds, or why XLA is used."""
-
-
-_PATHS = contextvars.ContextVar[list[Path]]("paths")
-
-
-@contextlib.contextmanager
-def noting_paths() -> Iterator[list[Path]]:
-    """Those that are chosen while programs are lowered."""
-    token = _PATHS.set(paths := list[Path]())
-    try:
-        yield paths
-    finally:
-        _PATHS.reset(token)
-
-
-class _Level(NamedTuple):
-    """A `vmap`."""
-
-    size: int
-    mapped: tuple[bool, ...]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Program:
-    traced: ClosedJaxpr
-    summed: tuple[bool, ...]
-    job: Job
-    x64: bool
-
-    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
-        with jax.enable_x64(self.x64):
-            return jaxpr_as_fun(self.traced)(*operands)
-
-    def kernel(self, mapped: Sequence[bool]) -> Kernel:
-        if (
-            sum(x.size for x, own in zip(self.traced.out_avals, self.summed, strict=True) if own)
-            > _MOST_SUMMED
-        ):
-            raise Untranslatable(f"would keep over {_MOST_SUMMED} shared numbers for each sample")
-        types = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
-            for x in self.traced.in_avals
-        ]
-        try:
-            traced = jax.jit(self.__call__, keep_unused=True).trace(*types)
-            module = stablehlo_of(traced)
-        except (NotImplementedError, ValueError) as error:
-            raise Untranslatable(f"needs a library or the host ({error})") from None
-        kernel = translate(module, mapped)
-        if kernel.workspace_bytes > _MOST_WORKSPACE_BYTES:
-            raise Untranslatable(
-                f"needs {kernel.workspace_bytes} bytes for each thread, of at most "
-                f"{_MOST_WORKSPACE_BYTES}"
-            )
-        return kernel
+from .launch import Level, Program, launch_of
+from .paths import Job, Path, note, on_xla, xla_path
+from .paths import noting_paths as noting_paths
+from .targets import TARGETS
 
 
 def in_thread(job: Job, fn: Callable[..., PyTree], *args: PyTree, summed: PyTree = False) -> PyTree:
@@ -118,7 +39,7 @@ def in_thread(job: Job, fn: Callable[..., PyTree], *args: PyTree, summed: PyTree
 
     traced, results = jax.make_jaxpr(flat, return_shape=True)(*operands)
     flags = tuple(jax.tree.leaves(jax.tree.broadcast(summed, results)))
-    program = _Program(traced, flags, job, jax.enable_x64.value)
+    program = Program(traced, flags, job, jax.enable_x64.value)
     if traced.effects:
         found = program(*on_xla(job, "it has a side effect", operands))
     else:
@@ -126,26 +47,7 @@ def in_thread(job: Job, fn: Callable[..., PyTree], *args: PyTree, summed: PyTree
     return jax.tree.unflatten(jax.tree.structure(results), found)
 
 
-def on_xla(job: Job, reason: str, inputs: PyTree) -> PyTree:
-    """The `inputs` of a program that gets no kernel, marked with the `reason`."""
-    path = _xla_path(job, reason)
-    return jax.tree.map(lambda x: _note_p.bind(x, path=path) if eqx.is_array(x) else x, inputs)
-
-
-def _xla_path(job: Job, reason: str) -> Path:
-    if job.insisted:
-        raise ValueError(
-            f'The {job.name} cannot run as a native kernel, since {reason}. Pass backend="auto".'
-        )
-    return Path(job.name, "xla", f"No kernel is generated, since {reason}.")
-
-
-def _note(path: Path) -> None:
-    if path not in (paths := _PATHS.get([])):
-        paths.append(path)
-
-
-def _by_xla(*operands: jax.Array, program: _Program, levels: Sequence[_Level]) -> list[jax.Array]:
+def _by_xla(*operands: jax.Array, program: Program, levels: Sequence[Level]) -> list[jax.Array]:
     if not levels:
         return program.job.alone(program.__call__, *operands)
     fn: Callable[..., Any] = program
@@ -155,47 +57,6 @@ def _by_xla(*operands: jax.Array, program: _Program, levels: Sequence[_Level]) -
             fn, tuple(0 if own else None for own in level.mapped), out_axes, axis_size=level.size
         )
     return fn(*operands)
-
-
-def _by_kernel(
-    *operands: jax.Array, program: _Program, levels: Sequence[_Level], call: Callable[..., PyTree]
-) -> list[jax.Array]:
-    sizes = [level.size for level in reversed(levels)]
-
-    def spread(k: int, x: jax.Array) -> jax.Array:
-        """An operand that any `vmap` maps leads with the axes of all."""
-        kept = [a for a, level in enumerate(reversed(levels)) if level.mapped[k]]
-        shape = *sizes, *x.shape[len(kept) :]
-        return (
-            jax.lax.broadcast_in_dim(x, shape, [*kept, *range(len(sizes), len(shape))])
-            if kept
-            else x
-        )
-
-    *results, _ = call(*(spread(*pair) for pair in enumerate(operands)))
-    pairs = zip(results, program.summed, strict=True)
-    return [x.sum(len(sizes) - 1, x.dtype) if own and sizes else x for x, own in pairs]
-
-
-def _launch(platform: str, program: _Program, levels: Sequence[_Level]) -> tuple[Callable, str]:
-    """A function of the operands, and what it does."""
-    target, job, sizes = TARGETS[platform], program.job, [level.size for level in reversed(levels)]
-    count = len(program.traced.in_avals)
-    if not target.is_here():
-        raise Untranslatable(f"is compiled for {target.name}, which this machine lacks")
-    kernel = program.kernel([any(level.mapped[k] for level in levels) for k in range(count)])
-    target.admit(job.trial, job.insisted)
-    samples, room = math.prod(sizes), max(kernel.workspace_bytes, 16)
-    slots = min(samples, target.most_slots, _MOST_BYTES_IN_ALL // room)
-    results = [jax.ShapeDtypeStruct((*sizes, *x.shape), x.dtype) for x in program.traced.out_avals]
-    results.append(jax.ShapeDtypeStruct((slots, room), np.uint8))
-    given = {"key": target.load(kernel), "samples": samples, "slots": slots}
-    call = jax.ffi.ffi_call(handler_for(platform), results)
-    detail = (
-        f"One kernel of {kernel.lines} lines on {target.name}, for {samples} sample"
-        f"{'s' * (samples > 1)}. Each thread has a workspace of {kernel.workspace_bytes} bytes."
-    )
-    return functools.partial(call, **{name: np.int64(x) for name, x in given.items()}), detail
 
 
 def _obstacle(platform: str | None, context: Any, samples: int) -> str | None:
@@ -212,16 +73,16 @@ def _lower(
     platform: str | None,
     context: mlir.LoweringRuleContext,
     *operands: object,
-    program: _Program,
-    levels: Sequence[_Level],
+    program: Program,
+    levels: Sequence[Level],
 ) -> PyTree:
     job, samples = program.job, math.prod(level.size for level in levels)
-    rule, path = functools.partial(_by_xla, program=program, levels=levels), None
+    rule: Callable[..., PyTree] = functools.partial(_by_xla, program=program, levels=levels)
+    path = None
     with jax.enable_x64(program.x64), jax.numpy_dtype_promotion("standard"):
         if (reason := _obstacle(platform, context.module_context, samples)) is None:
             try:
-                call, detail = _launch(str(platform), program, levels)
-                rule = functools.partial(_by_kernel, program=program, levels=levels, call=call)
+                rule, detail = launch_of(str(platform), program, levels)
                 path = Path(job.name, "native", detail)
             except Untranslatable as error:
                 reason = f"it {error}"
@@ -234,7 +95,7 @@ def _lower(
                     raise
                 # XLA can still run it, so a fault in the translator need not stop the user.
                 _warn_once(reason := f"its translation failed with {error!r}")
-        _note(path or _xla_path(job, str(reason)))
+        note(path or xla_path(job, str(reason)))
         return mlir.lower_fun(rule, multiple_results=True)(context, *operands)
 
 
@@ -243,7 +104,7 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"Small systems will run on XLA, which is slower, since {reason}.", stacklevel=2)
 
 
-def _result_types(*_: object, program: _Program, levels: Sequence[_Level]) -> PyTree:
+def _result_types(*_: object, program: Program, levels: Sequence[Level]) -> PyTree:
     sizes = [level.size for level in reversed(levels)]
     return [
         jax.core.ShapedArray((*sizes[: len(sizes) - own], *x.shape), x.dtype, x.weak_type)
@@ -252,7 +113,7 @@ def _result_types(*_: object, program: _Program, levels: Sequence[_Level]) -> Py
 
 
 def _batch(
-    axis: Any, operands: Sequence[jax.Array], axes: PyTree, *, program: _Program, levels: tuple
+    axis: Any, operands: Sequence[jax.Array], axes: PyTree, *, program: Program, levels: tuple
 ) -> PyTree:
     if all(own is None for own in axes):
         return _in_thread_p.bind(*operands, program=program, levels=levels), [None] * len(
@@ -262,7 +123,7 @@ def _batch(
         x if own is None else jnp.moveaxis(x, own, 0) for x, own in zip(operands, axes, strict=True)
     ]
     out_axes = [None if own and not levels else 0 for own in program.summed]
-    levels = *levels, _Level(axis.size, tuple(own is not None for own in axes))
+    levels = *levels, Level(axis.size, tuple(own is not None for own in axes))
     if axis.spmd_name or axis.explicit_mesh_axis:
         operands = on_xla(program.job, "the program runs on several devices", operands)
         return _by_xla(*operands, program=program, levels=levels), out_axes
@@ -281,15 +142,3 @@ _in_thread_p.def_abstract_eval(_result_types)
 batching.fancy_primitive_batchers[_in_thread_p] = _batch
 for _platform in (*TARGETS, None):
     mlir.register_lowering(_in_thread_p, functools.partial(_lower, _platform), _platform)
-
-
-def _lower_note(_: object, x: object, *, path: Path) -> PyTree:
-    _note(path)
-    return [x]
-
-
-_note_p = Primitive("adjoint_note_path")
-_note_p.def_impl(lambda x, path: x)
-_note_p.def_abstract_eval(lambda x, path: x)
-batching.defvectorized(_note_p)
-mlir.register_lowering(_note_p, _lower_note)

@@ -11,19 +11,16 @@ from typing import Protocol
 
 import jax
 
+from .._gpu.admission import Admission, Unavailable, refuse_in_a_job
 from .._gpu.build import built_library, find_host_compiler, run
 from .._gpu.cache import cached, digest
 from .._gpu.cards import Card, driver_call, driver_function, local_cards
-from .._gpu.check import CardBusy, Trial, Verdict, verdict_on
+from .._gpu.check import Trial, Verdict
 from .._translate import Kernel
 from . import nvrtc
 
 _FOLDER = Path(__file__).parent
 _NAME = "samples"
-
-
-class Unavailable(RuntimeError):
-    """Generated kernels cannot be used here. The message gives the cause and the remedy."""
 
 
 class Target(Protocol):
@@ -101,7 +98,7 @@ class Cuda:
     most_slots: int = 65536
     """About twice what an H100 holds at once."""
     is_on_trial: bool = False
-    verdicts: dict[Trial, Verdict | str] = dataclasses.field(default_factory=dict)
+    _admissions: dict[Trial, Admission] = dataclasses.field(default_factory=dict)
     _cubins: dict[int, bytes] = dataclasses.field(default_factory=dict)
     """Those that are loaded. The driver may read one at any later time."""
 
@@ -120,40 +117,12 @@ class Cuda:
             raise Unavailable("the cards differ. Choose one kind with CUDA_VISIBLE_DEVICES")
         if self.is_on_trial:
             return
-        if not insisted and jax.process_count() > 1:
-            raise Unavailable(
-                "the processes of a job must all compile one program, and their checks of the "
-                'kernel could end differently. Pass backend="native" in all'
-            )
-        if trial not in self.verdicts:
-            self.verdicts[trial] = self._verdict_apart(trial)
-        if insisted and isinstance(self.verdicts[trial], str):
-            # The caller is in the middle of lowering a program, and a new thread is not.
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                self.verdicts[trial] = thread.submit(_tried, trial).result()
-        if isinstance(verdict := self.verdicts[trial], str):
-            raise Unavailable(
-                f"a second process could not use the card to check the kernel: {verdict}. If the "
-                'card admits only one process, pass backend="native"'
-            )
-        if not (verdict.agrees and (insisted or verdict.faster)):
-            raise Unavailable(f"the kernel {verdict}")
-
-    def _verdict_apart(self, trial: Trial) -> Verdict | str:
-        files = [
-            x for name in ("_threads", "_translate") for x in (_FOLDER.parent / name).rglob("*")
-        ]
-        sources = sorted(x for x in files if x.suffix in (".py", ".h", ".cc"))
-        key = digest(b"".join(map(Path.read_bytes, sources))), nvrtc.version()
-        launcher()
-        try:
-            verdicts = [
-                verdict_on(card, selector, "cuda", _NAME, key, functools.partial(_tried, trial))
-                for card, selector in self.cards.items()
-            ]
-        except CardBusy as error:
-            return str(error)
-        return min(verdicts, key=lambda verdict: (bool(verdict.agrees), verdict.faster))
+        refuse_in_a_job(insisted)
+        if trial not in self._admissions:
+            launcher()
+            tried = functools.partial(_tried, trial)
+            self._admissions[trial] = Admission(self.cards, "cuda", _NAME, _build_key(), tried)
+        self._admissions[trial].require(insisted)
 
     def load(self, kernel: Kernel) -> int:
         architecture = next(iter(self.cards)).architecture
@@ -177,6 +146,12 @@ class Cuda:
 CUDA = Cuda()
 TARGETS: dict[str, Target] = {"cpu": Host(), "cuda": CUDA}
 """By JAX's name for the platform."""
+
+
+def _build_key() -> object:
+    files = [x for name in ("_threads", "_translate") for x in (_FOLDER.parent / name).rglob("*")]
+    sources = sorted(x for x in files if x.suffix in (".py", ".h", ".cc"))
+    return digest(b"".join(map(Path.read_bytes, sources))), nvrtc.version()
 
 
 def _tried(trial: Trial) -> Verdict:

@@ -1,19 +1,17 @@
 """The CUDA kernel's first use: builds it for this machine's cards, checks it, and loads it."""
 
-import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-
 from adjoint import __version__
+from adjoint._gpu.admission import Admission, Unavailable, refuse_in_a_job
 from adjoint._gpu.build import BuildError, Compiler, built_library, find_nvcc
 from adjoint._gpu.cache import digest
 from adjoint._gpu.cards import Card, local_cards
-from adjoint._gpu.check import CardBusy, Trial, Verdict, verdict_on
+from adjoint._gpu.check import Verdict
 
 from .._base.ffi import KernelUnavailable, register_handlers
 from .._kernel.interface import Kernel
@@ -39,30 +37,23 @@ class FirstUse:
     find_compiler: Callable[[Iterable[int]], Compiler] = find_nvcc
     timed_qubits: int = 22
     """Large enough that launches do not set the time, and small beside any card's free memory."""
-    verdict: Verdict | None = None
-    """Once there is one. Of several kinds of card, that of the one where the kernel did worst."""
+    _admission: Admission | None = dataclasses.field(default=None, init=False)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Once there is one. To ask for it builds nothing."""
+        return self._admission.verdict if self._admission else None
 
     def find(self, insisted: bool) -> CudaKernel:
         """Unless `insisted`, the kernel must also have been faster than XLA."""
-        if not insisted and jax.process_count() > 1:
-            raise KernelUnavailable(
-                "The processes of a job must all compile the same program, and their checks of the "
-                'CUDA kernel could end differently. To use it, pass backend="native" in all.'
-            )
-        if isinstance(build := self._build, str):
-            raise KernelUnavailable(f"The CUDA kernel could not be built: {build}.")
-        if isinstance(verdict := self._verdict_apart, str):
-            if not insisted:
-                raise KernelUnavailable(
-                    f"The CUDA kernel could not be checked, since a second process could not use "
-                    f"the card: {verdict}. The next run tries again. If the card admits only one "
-                    'process, pass backend="native".'
-                )
-            verdict = self._verdict_here
-        self.verdict = verdict
-        if not (verdict.agrees and (insisted or verdict.faster)):
-            again = "" if verdict.is_final else " It is checked again after a day."
-            raise KernelUnavailable(f"The CUDA kernel {verdict}.{again}")
+        try:
+            refuse_in_a_job(insisted)
+            if isinstance(build := self._build, str):
+                raise KernelUnavailable(f"The CUDA kernel could not be built: {build}.")
+            self._admission = self._admission or self._admission_of(build)
+            self._admission.require(insisted)
+        except Unavailable as error:
+            raise KernelUnavailable(f"The CUDA kernel is not used, since {error}.") from None
         try:
             register_handlers(build.library, HANDLERS, self.platform)
         except (OSError, RuntimeError) as error:
@@ -83,31 +74,11 @@ class FirstUse:
         kernel = CudaKernel(min(card.shared_bytes for card in cards), name=compiler.target)
         return _Build(cards, library, kernel)
 
-    def _trial(self, build: _Build) -> Trial:
-        arguments = build.library, build.kernel, self.platform, self.timed_qubits
-        return functools.partial(self_check.compare, *arguments)
-
-    @functools.cached_property
-    def _verdict_apart(self) -> Verdict | str:
-        build = self._build
-        assert isinstance(build, _Build)
+    def _admission_of(self, build: _Build) -> Admission:
         # The plans and the check are written in Python, and the verdict depends on them too.
         scripts = [*sorted(SOURCES.parent.glob("*.py")), Path(self_check.__file__)]
         code = digest(b"".join(map(Path.read_bytes, scripts)))
         key = build.library.name, build.kernel, __version__, code
-        try:
-            verdicts = [
-                verdict_on(card, selector, self.platform, _NAME, key, self._trial(build))
-                for card, selector in build.cards.items()
-            ]
-        except (CardBusy, OSError) as error:
-            return str(error)
-        return min(verdicts, key=lambda verdict: (bool(verdict.agrees), verdict.faster))
-
-    @functools.cached_property
-    def _verdict_here(self) -> Verdict:
-        build = self._build
-        assert isinstance(build, _Build)
-        # The caller may be in the middle of tracing or lowering a program, and a new thread is not.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._trial(build)).result()
+        arguments = build.library, build.kernel, self.platform, self.timed_qubits
+        trial = functools.partial(self_check.compare, *arguments)
+        return Admission(build.cards, self.platform, _NAME, key, trial)

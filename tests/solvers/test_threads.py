@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from adjoint import solvers
-from adjoint._threads import primitive
+from adjoint._threads import launch
 from adjoint.solvers import BackwardProbe, Event, Jumps, Options, PerSample, _self_check, solve
 
 
@@ -123,8 +123,8 @@ def test_no_step_copies_the_tape(method, monkeypatch):
         kernels.append(kernel := original(*given))
         return kernel
 
-    kernels, original, knots = [], primitive.translate, np.linspace(0, 3, 400)
-    monkeypatch.setattr(primitive, "translate", translate)
+    kernels, original, knots = [], launch.translate, np.linspace(0, 3, 400)
+    monkeypatch.setattr(launch, "translate", translate)
     solvers.backend_info(jax.vmap(jax.grad(loss)), np.ones((2, 2)))
     # The outermost loop of the forward kernel repeats the whole pass, which clears its tape first.
     for kernel, least_depth in zip(kernels, (2, 1), strict=True):
@@ -134,11 +134,11 @@ def test_no_step_copies_the_tape(method, monkeypatch):
 @pytest.mark.slow
 def test_the_check_for_a_card_passes_on_a_cpu_and_can_fail(monkeypatch):
     assert _self_check.compare(samples=8).agrees
-    by_kernel = primitive._by_kernel
+    by_kernel = launch._by_kernel
 
     def damaged(*operands, **given):
         return [x * 1.1 if x.dtype.kind == "f" else x for x in by_kernel(*operands, **given)]
 
-    monkeypatch.setattr(primitive, "_by_kernel", damaged)
+    monkeypatch.setattr(launch, "_by_kernel", damaged)
     verdict = _self_check.compare(samples=8)
     assert (verdict.agrees, "differed from XLA's" in verdict.fault) == (False, True)

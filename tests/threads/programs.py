@@ -5,7 +5,8 @@ import operator
 import jax
 import numpy as np
 
-from adjoint._threads.primitive import Job, in_thread
+from adjoint._threads.paths import Job
+from adjoint._threads.primitive import in_thread
 from adjoint._translate import stablehlo_of, translate
 
 INSISTED = Job("test", True, None, operator.call)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from adjoint._gpu import cards
+from adjoint._gpu import admission, cards
 from adjoint._gpu.check import CardBusy, Verdict
-from adjoint._threads import nvrtc, primitive, targets
-from adjoint._threads.primitive import noting_paths
+from adjoint._threads import launch, nvrtc, primitive, targets
+from adjoint._threads.paths import noting_paths
 
 from .programs import OPTIONAL, by_kernel, kernel_of
 
@@ -91,13 +91,13 @@ def test_a_card_gets_kernels_once_they_have_passed(monkeypatch, verdict, refusal
         return Verdict(False, "failed here")
 
     asked, cuda = [], targets.Cuda(lambda: {CARD: "0"})
-    monkeypatch.setattr(targets, "verdict_on", verdict_on)
+    monkeypatch.setattr(admission, "verdict_on", verdict_on)
     monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
     for insisted, refusal in enumerate(refusals):
         if refusal is None:
             cuda.admit(trial, insisted)
         else:
-            with pytest.raises(targets.Unavailable, match=refusal):
+            with pytest.raises(admission.Unavailable, match=refusal):
                 cuda.admit(trial, insisted)
     assert len(asked) == 1
 
@@ -148,8 +148,8 @@ def test_the_cuda_entry_point_and_its_launch_serve_more_samples_than_slots(monke
     assert kernel.workspace_bytes == workspace[0].nbytes
     buffers = (ctypes.c_void_p * 3)(*(x.ctypes.data for x in (ks, sums, workspace)))
     sizes = map(ctypes.c_int64, (samples, slots))
-    launch = targets.launcher().adjoint_launch
-    assert launch(ctypes.c_int64(key), ctypes.c_void_p(7), buffers, *sizes) == 0
+    start = targets.launcher().adjoint_launch
+    assert start(ctypes.c_int64(key), ctypes.c_void_p(7), buffers, *sizes) == 0
     np.testing.assert_array_equal(sums, [*(ks * (ks - 1) / 2)[:-1], -1])
     assert workspace[-1].all()
 
@@ -162,6 +162,6 @@ def test_no_name_in_a_kernel_hides_a_type():
 
 
 def test_a_fault_of_the_translator_leaves_xla(monkeypatch):
-    monkeypatch.setattr(primitive, "translate", lambda *_: 1 / 0)
+    monkeypatch.setattr(launch, "translate", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="translation failed with ZeroDivisionError"):
         assert jax.jit(by_kernel(jnp.exp, OPTIONAL))(0.0) == 1
