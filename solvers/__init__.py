@@ -8,6 +8,7 @@ from ._info import backend_info
 from ._odeint import odeint
 from ._problem.options import BackwardProbe, Event, Jumps, Options, PerSample, SolverState
 from ._problem.status import SolveError, Status
+from ._sde import solve_sde
 from ._solution import Solution
 from ._solve import solve
 
@@ -24,6 +25,7 @@ __all__ = [
     "backend_info",
     "odeint",
     "solve",
+    "solve_sde",
 ]
 
 _publish(globals())

@@ -23,7 +23,7 @@ from ._methods.diffrax import Diffrax
 from ._methods.explicit import Explicit, Polynomial
 from ._methods.rosenbrock import Rosenbrock
 from ._methods.sparsity import pattern_of
-from ._methods.tableaux import DOP853
+from ._methods.tableaux import DOP853, EULER, MIDPOINT, RK4
 from ._problem.checks import check_controls, known, require
 from ._problem.clock import make_clock, never
 from ._problem.flattening import Flattening
@@ -38,12 +38,16 @@ METHODS: dict[str, Method] = {
     "dopri5": Explicit(),
     "dop853": Explicit(DOP853),
     "stiff": Rosenbrock(),
+    "euler": Explicit(EULER),
+    "midpoint": Explicit(MIDPOINT),
+    "rk4": Explicit(RK4),
 }
 
 _ANCHOR_BYTES = 2**20
 _STATES_PER_ANCHOR = 9
 _THREAD_ANCHORS = 128
 """A `vmap` may give this tape to a million samples, unseen."""
+_CHECKPOINT_BYTES = 2**28
 _DENSE_STEPS = 4096
 
 
@@ -68,10 +72,32 @@ def _count(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
+def count_samples(y0: PyTree, ts: Times, batch: bool) -> int | None:
+    if any(map(is_per_sample, jax.tree.leaves((y0, ts), is_leaf=is_per_sample))):
+        raise TypeError(
+            "PerSample marks only args and jump times. With batch=True, y0 leads with the batch "
+            "axis, and ts may, with no mark."
+        )
+    if not batch:
+        return None
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(y0) if eqx.is_array_like(leaf)]
+    lengths = {shape[:1] for shape in shapes}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"With batch=True, y0 has the shapes {shapes}. Each must lead with the same batch "
+            "axis, of at least one sample."
+        )
+    return lengths.pop()[0]
+
+
 def _step_limit(name: str, limit: ArrayLike) -> PyTree:
     require(name, limit, lambda n: n >= 1, "Allow at least one step.")
     value = known(limit)
     return limit if value is None else np.int32(min(float(value), 2**31 - 1))
+
+
+def _takes_only_fixed_steps(method: object) -> bool:
+    return isinstance(method, Explicit) and not method.estimates_error
 
 
 def _method(solver: object, name: str, flattening: Flattening, options: Options) -> Method:
@@ -83,6 +109,11 @@ def _method(solver: object, name: str, flattening: Flattening, options: Options)
     method = METHODS[solver] if isinstance(solver, str) else solver
     if isinstance(method, Rosenbrock) and options.sparsity is not None:
         return Rosenbrock(pattern_of(options.sparsity, flattening))
+    if _takes_only_fixed_steps(method) and options.fixed_step is None:
+        raise ValueError(
+            f"{name}={solver!r} has no error estimate, so it cannot choose its steps. Pass "
+            'Options(fixed_step=...), or use an adaptive method such as "dopri5".'
+        )
     if isinstance(method, Method):
         return method
     return Diffrax.checked(method, options.fixed_step is None, name)
@@ -136,6 +167,8 @@ def _with_anchors(problem: Problem, request: Request, flattening: Flattening) ->
     anchors = min(max(_ANCHOR_BYTES // (_STATES_PER_ANCHOR * state_bytes), 16), 256)
     if request.options.anchors is not None:
         anchors = _count("anchors", request.options.anchors, 0)
+    elif problem.settings.marches:
+        anchors = min(max(_CHECKPOINT_BYTES // state_bytes, 64), 256)
     elif obstacle_to_threads(problem) is None:
         # A thread reuses a long stretch of forward steps far more often than a short one.
         most = tuning().threads_tape_bytes // (_STATES_PER_ANCHOR * state_bytes)
@@ -262,6 +295,8 @@ def build_problem(
     max_events = _count("max_events", options.max_events, 1)
     if all(event.update is None for event in events):
         max_events = min(len(events), 1)
+    reuses = not _backward_controls(options)
+    is_exact = options.fixed_step is not None and reuses and options.anchors != 0
     settings = Settings(
         leaves=tuple((start, stop) for start, stop in flattening.bounds if stop > start),
         eps=flattening.eps,
@@ -272,6 +307,7 @@ def build_problem(
         samples=samples,
         throw=bool(request.throw),
         jax=caller,
+        marches=is_exact and _takes_only_fixed_steps(forward.method),
         progress=options.progress,
         backend=options.backend,
         scales_atol=request.atol is None,
@@ -294,7 +330,5 @@ def build_problem(
     )
     if discrete and not (events or problem.switches.size or problem.switches.hidden):
         problem = dataclasses.replace(problem, backward=forward)
-    reuses = not _backward_controls(options)
-    discrete |= options.fixed_step is not None and reuses and options.anchors != 0
-    problem = with_backward_pass(problem, discrete, reuses)
+    problem = with_backward_pass(problem, discrete or is_exact, reuses)
     return vary(problem, axes), flattening, observed or flattening

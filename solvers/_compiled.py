@@ -4,6 +4,7 @@ import importlib
 import operator
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 
 from adjoint._gpu.check import Verdict
@@ -48,6 +49,13 @@ def compiled(
     if reason := obstacle_to_threads(problem, args):
         return job.alone(one_pass, problem, on_xla(job, reason, args[0]), *args[1:])
     return in_thread(job, one_pass, problem, *args, summed=summed)
+
+
+def without_threads(problem: Problem, reason: str) -> Problem:
+    """The problem, marked as one that XLA runs for this `reason`."""
+    job = Job("solve", problem.settings.backend == "native", _trial, operator.call)
+    sign = on_xla(job, reason, problem.clock.whole.sign)
+    return eqx.tree_at(lambda x: x.start.clock.whole.sign, problem, sign)
 
 
 def obstacle_to_threads(problem: Problem, args: PyTree = None) -> str | None:

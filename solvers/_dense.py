@@ -6,15 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from adjoint import sweep
 from adjoint._trees import PyTree
 
-from ._flow.segment import Flow
 from ._forward.tape import StepBuffer
 from ._problem.clock import Window, make_clock
 from ._problem.method import Method
 from ._problem.options import unmarked
 from ._problem.problem import Problem
+from ._run import run
 
 
 class Dense(eqx.Module):
@@ -105,7 +104,7 @@ def _following_inputs_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array,
             start=start._replace(ts=ts, clock=clock),
             settings=dataclasses.replace(problem.settings, dense=0),
         )
-        _, (values, _) = sweep(Flow(problem), y0, gradient="forward")
+        values, _ = run(problem, y0, "forward")
         return values.ys[1:-1][jnp.argsort(order)]
 
     ys = _following_inputs(*primals)

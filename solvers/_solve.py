@@ -5,24 +5,22 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from adjoint import sweep
 from adjoint._engine.sweep import Gradient
 from adjoint._tracing.settings import JaxSettings
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
-from ._arguments import Request, build_problem
-from ._flow.segment import Flow
+from ._arguments import Request, build_problem, count_samples
+from ._fixed.schemes import Scheme
 from ._lax.mesh import with_auto_axes
 from ._problem.checks import known
-from ._problem.options import BackwardProbe, Event, Jumps, Options, Times, is_per_sample
+from ._problem.options import BackwardProbe, Event, Jumps, Options, Times
 from ._problem.system import Functions
+from ._run import run
 from ._solution import Solution, assemble
 
 
@@ -69,7 +67,8 @@ def solve(
         gradient: "continuous" controls the error of the gradient. "discrete" backpropagates
             through the forward steps, with no check that they are short enough for the gradient.
             "forward" is like "continuous", and also allows `jax.jvp` and `jax.jacfwd`.
-        method: "dopri5", the default; "dop853", for tight tolerances; "stiff"; or a diffrax solver.
+        method: "dopri5", the default; "dop853", for tight tolerances; "stiff"; "euler",
+            "midpoint" or "rk4", with `Options(fixed_step=...)`; or a diffrax solver.
         options: Finer controls, as `Options`.
         observe: A function of `(t, y, args)`, whose results are saved in place of the states.
     """
@@ -79,49 +78,39 @@ def solve(
     _check_type("jumps", Jumps(()) if jumps is None else jumps, Jumps)
     for event in events:
         _check_type("An entry of events", event, Event)
-    if any(map(is_per_sample, jax.tree.leaves((y0, ts), is_leaf=is_per_sample))):
-        raise TypeError(
-            "PerSample marks only args and jump times. With batch=True, y0 leads with the batch "
-            "axis, and ts may, with no mark."
-        )
-    samples = _count_samples(y0) if batch else None
+    samples = count_samples(y0, ts, batch)
     _check_probe(options.probe, samples)
 
     given = Functions(f, args, jumps, events, observe)
     request = Request(given, ts, options, rtol, atol, max_steps, throw, gradient, method, samples)
-    caller = JaxSettings.current()
+    return solve_request(request, y0)
+
+
+def solve_request(request: Request, y0: PyTree, scheme: Scheme | None = None) -> Solution:
+    caller, ts = JaxSettings.current(), request.ts
     with caller.unchecked():
-        solution = with_auto_axes(functools.partial(_solve, caller), y0, request, batch)
+        solve = functools.partial(_solve, caller, scheme)
+        solution = with_auto_axes(solve, y0, request, request.samples is not None)
     ts = jnp.asarray(ts if (values := known(ts)) is None else values, solution.state.t.dtype)
     return dataclasses.replace(solution, ts=ts)
 
 
-def _solve(caller: JaxSettings, y0: PyTree, request: Request) -> Solution:
+def _solve(caller: JaxSettings, scheme: Scheme | None, y0: PyTree, request: Request) -> Solution:
     problem, flattening, saved = build_problem(request, y0, caller)
-    flow, y = Flow(problem, request.options.probe), flattening.flatten(y0, problem.settings.batch)
-    flow, y = vary((flow, y), varying_axes(problem))
+    y, options = flattening.flatten(y0, problem.settings.batch), request.options
+    y, probe = vary((y, options.probe), varying_axes(problem))
     mode: Gradient = "forward" if request.gradient == "forward" else "adjoint"
-    _, (values, summary) = sweep(flow, y, gradient=mode)
-    solution = assemble(flow.problem, flattening, saved, values, summary)
+    steps = [x for x in (options.fixed_step, options.max_step) if x is not None]
+    values, summary = run(problem, y, mode, probe, (request.ts, steps), scheme)
+    solution = assemble(problem, flattening, saved, values, summary)
     if solution._dense is not None:
-        solution._dense.remember(flow.problem, y)
+        solution._dense.remember(problem, y)
     return solution
 
 
 def _check_type(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} is {value!r}. Pass a solvers.{kind.__name__}(...).")
-
-
-def _count_samples(y0: PyTree) -> int:
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(y0) if eqx.is_array_like(leaf)]
-    lengths = {shape[:1] for shape in shapes}
-    if len(lengths) != 1 or lengths & {(), (0,)}:
-        raise ValueError(
-            f"With batch=True, y0 has the shapes {shapes}. Each must lead with the same batch "
-            "axis, of at least one sample."
-        )
-    return lengths.pop()[0]
 
 
 def _check_probe(probe: BackwardProbe | None, samples: int | None) -> None:

@@ -32,6 +32,17 @@ def _any_sample_rule(size: int, batched: PyTree, flag: jax.Array) -> tuple[jax.A
 
 
 @jax.custom_batching.custom_vmap
+def most_of_any_sample(values: jax.Array) -> jax.Array:
+    """The largest, and at least zero, over the samples of any enclosing `vmap`."""
+    return values
+
+
+@most_of_any_sample.def_vmap
+def _most_of_any_sample_rule(size: int, batched: PyTree, values: jax.Array) -> PyTree:
+    return most_of_any_sample(values.max(axis=0, initial=0)), False
+
+
+@jax.custom_batching.custom_vmap
 def _own_predicate(flag: jax.Array) -> jax.Array:
     """A loop's predicate as its body sees it: true, unless samples of a `vmap` may differ."""
     return vary(jnp.bool_(True), varying_axes(flag))

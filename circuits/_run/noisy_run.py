@@ -21,7 +21,7 @@ import numpy as np
 
 from adjoint._engine.schedules import Binomial
 from adjoint._engine.segment import Segment, Wanted
-from adjoint._tracing.loops import read, repeat, select
+from adjoint._tracing.loops import most_of_any_sample, read, repeat, select
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree, fill_zeros, pull_back
 
@@ -50,17 +50,6 @@ def slots_for(steps: int, register: MixedRegister, dtype: np.dtype, likely: int 
     size = dtype.itemsize << len(register.wires)
     wanted = max(min((likely or steps).bit_length() + 2, _MOST_SLOTS), _FREE_BYTES // size)
     return max(1, min(steps, wanted, available_bytes() // size - _WORKING_STATES))
-
-
-@jax.custom_batching.custom_vmap
-def _largest(values: jax.Array) -> jax.Array:
-    """Over the samples of any enclosing `vmap`, which then all take the same steps."""
-    return values
-
-
-@_largest.def_vmap
-def _largest_rule(size: int, batched: PyTree, values: jax.Array) -> tuple[jax.Array, bool]:
-    return _largest(values.max(axis=0, initial=0)), False
 
 
 class _Point(NamedTuple):
@@ -190,7 +179,7 @@ class NoisyRun(Segment):
     def forward(self, y: PyTree) -> tuple[PyTree, PyTree, PyTree]:
         sizes = self.register.qubits, self.register.spare_wires, self._dtype
         check_density_fits(*sizes, self._slots + _WORKING_STATES, "The gradient of this circuit")
-        count = self._count_stretches(losses := _largest(self.losses))
+        count = self._count_stretches(losses := most_of_any_sample(self.losses))
         end, chances, kept = Binomial(count, self._slots).forward(
             lambda _, point, chances: self._stretch(losses, point, chances), *self._start(y)
         )
@@ -200,10 +189,10 @@ class NoisyRun(Segment):
         self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
     ) -> tuple[PyTree, PyTree, PyTree]:
         """It does not start from `y_out`, since it would magnify the error of a pulse's solve."""
-        flags, losses = wanted.parameters.numbers, _largest(saved[0])
+        flags, losses = wanted.parameters.numbers, most_of_any_sample(saved[0])
         # A `vmap` that returned a pullback has made copies of what its samples shared.
         count, end, kept = jax.tree.map(
-            lambda x: _largest(x) if x.dtype == np.int32 else x, saved[1]
+            lambda x: most_of_any_sample(x) if x.dtype == np.int32 else x, saved[1]
         )
         zeros = fill_zeros(eqx.filter(self.numbers, flags), None)
         start, y_bar, bars = Binomial(count, self._slots).backward(

@@ -30,7 +30,7 @@ def as_called(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @functools.wraps(fn)
     def under_settings(*args: PyTree, **named: PyTree) -> PyTree:
         first = args[0][0] if isinstance(args[0], tuple) else args[0]
-        problem = first.problem if isinstance(first, Flow) else first
+        problem = first.problem if isinstance(first, Segment) else first  # type: ignore[attr-defined]
         with problem.settings.jax.unchecked():
             return fn(*args, **named)
 
@@ -71,18 +71,18 @@ class Flow(Segment):
         if is_zero((bars, y_out_bar)):
             return y0, None, None
         bars = fill_zeros(jax.tree.map(ad.zeros_like_aval, shapes.of), bars)
-        if y_out_bar is not None and bars.final is not None:
-            bars = bars._replace(final=bars.final + y_out_bar)
-        elif y_out_bar is not None:
-            bars = bars._replace(ys=bars.ys.at[..., -1, :].add(y_out_bar))
         y0_bar, problem_bar, report = _pull_back(
-            self.problem, y0, bars, (states, record), wanted.parameters.problem
+            self.problem,
+            y0,
+            bars.with_final(y_out_bar),
+            (states, record),
+            wanted.parameters.problem,
         )
         report = report._replace(status=jnp.where(status != 0, status, report.status))
-        return y0, y0_bar, Flow(problem_bar, self.probe and _filled(self.probe, report))
+        return y0, y0_bar, Flow(problem_bar, self.probe and filled_probe(self.probe, report))
 
 
-def _filled(probe: BackwardProbe, report: Report) -> BackwardProbe:
+def filled_probe(probe: BackwardProbe, report: Report) -> BackwardProbe:
     leaves, structure = jax.tree.flatten(probe)
     names = [field.name for field in dataclasses.fields(probe)]
     values = [count_failures(report.status), *(getattr(report, name) for name in names[1:])]
@@ -91,7 +91,7 @@ def _filled(probe: BackwardProbe, report: Report) -> BackwardProbe:
     )
 
 
-def _checked(problem: Problem, report: Report, which: str, result: PyTree) -> PyTree:
+def checked(problem: Problem, report: Report, which: str, result: PyTree) -> PyTree:
     """`result`, made to wait for the check that `throw` asks for."""
     if not problem.settings.throw:
         return result
@@ -128,7 +128,7 @@ def _backward_pass(
 def _solve(problem: Problem, y0: jax.Array, *, keep: bool) -> tuple[Values, Summary, Record | None]:
     values, summary, record = _forward_pass(problem, y0, keep)
     which = "tangent" if problem.norm.has_tangents else "forward"
-    values, guarded = _checked(
+    values, guarded = checked(
         problem, summary.report, which, (values, summary._replace(dense=None))
     )
     return values, guarded._replace(dense=summary.dense), record
@@ -155,7 +155,7 @@ def _pull_back(
     problem: Problem, y0: jax.Array, bars: Values, kept: PyTree, trained: PyTree
 ) -> tuple[jax.Array, Problem, Report]:
     y0_bar, problem_bar, report = _backward_pass(problem, trained, bars, *kept)
-    return _checked(problem, report, "backward", (y0_bar, problem_bar, report))
+    return checked(problem, report, "backward", (y0_bar, problem_bar, report))
 
 
 @_pull_back.def_jvp

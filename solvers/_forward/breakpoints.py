@@ -114,9 +114,10 @@ def due_breakpoint(clock: Clock, point: Point, position: Position) -> jax.Array:
 
 
 def cross_breakpoint(
-    problem: Problem, point: Point, position: Position, breakpoints: Breakpoints
-) -> tuple[Point, Position, Breakpoints]:
-    """Cross one discontinuity, if one is due. Events come before jumps, each in the order given."""
+    problem: Problem, point: Point, position: Position
+) -> tuple[Point, Position, Breakpoint, jax.Array]:
+    """Cross one discontinuity, and say whether one was due. Events come before jumps, each in the
+    order given."""
     is_event, clock = _event_due(position), problem.clock
     due = due_breakpoint(clock, point, position) & (point.progress.status == 0)
     over = due & is_event & (position.fired >= problem.settings.max_events)
@@ -146,7 +147,7 @@ def cross_breakpoint(
     point = select(due, point._replace(y=y, memory=memory, mode=entry.mode_after), point)._replace(
         progress=progress
     )
-    return point, select(due, after, position), breakpoints.adding(due, entry)
+    return point, select(due, after, position), entry, due
 
 
 def _updated(problem: Problem, point: Point, position: Position, is_event: jax.Array) -> Breakpoint:

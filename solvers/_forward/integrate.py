@@ -38,6 +38,14 @@ class Values(NamedTuple):
         """Those that were kept, of which the last is the final one."""
         return self.ys if self.final is None else self.final[..., None, :]
 
+    def with_final(self, more: jax.Array | None) -> "Values":
+        """For cotangents: with `more` added to that of the final state."""
+        if more is None:
+            return self
+        if self.final is None:
+            return self._replace(ys=self.ys.at[..., -1, :].add(more))
+        return self._replace(final=self.final + more)
+
 
 class Record(NamedTuple):
     """What the backward pass starts from."""
@@ -84,16 +92,14 @@ def integrate(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> tupl
     def unfinished(state: tuple[_Carry, Breakpoints]) -> jax.Array:
         point, position = state[0].point, state[0].position
         due = due_breakpoint(problem.clock, point, position) & (point.progress.status == 0)
-        return due | _can_step(problem, state[0])
+        return due | can_step(problem, point, position)
 
     def run_piece(
         state: tuple[_Carry, Breakpoints], active: jax.Array
     ) -> tuple[_Carry, Breakpoints]:
         carry, breakpoints = _smooth_piece(problem, state[0]), state[1]
-        point, position, breakpoints = cross_breakpoint(
-            problem, carry.point, carry.position, breakpoints
-        )
-        return carry._replace(point=point, position=position), breakpoints
+        point, position, entry, due = cross_breakpoint(problem, carry.point, carry.position)
+        return carry._replace(point=point, position=position), breakpoints.adding(due, entry)
 
     if problem.has_breakpoints:
         carry, breakpoints = loop(unfinished, run_piece, (carry, breakpoints))
@@ -103,9 +109,8 @@ def integrate(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> tupl
     return _results(problem, carry, breakpoints, keep)
 
 
-def _begin(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> _Carry:
-    settings, rules, s = problem.settings, problem.forward, problem.clock.start
-    piece = problem.start.first_piece()
+def starting_point(problem: Problem, y0: jax.Array, weighs: bool) -> tuple[Point, Position]:
+    rules, s, piece = problem.forward, problem.clock.start, problem.start.first_piece()
     mode = first_mode(problem, problem.clock.window(piece), y0)
     rate = problem.clock.window(piece).within(mode).rate(problem.system.field)
     slope, h = rate(s, y0), problem.start.first_step
@@ -115,7 +120,12 @@ def _begin(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> _Carry:
         h = problem.agreed(h, jax.lax.pmin)
     progress = Progress.fresh(problem, problem.agreed(input_status(problem, y0, slope)))
     point = first_point(problem, rate, s, y0, h, progress, mode, slope)
+    return point, first_position(problem, point, slope, weighs)
 
+
+def _begin(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> _Carry:
+    point, position = starting_point(problem, y0, weighs)
+    settings, rules, s, mode = problem.settings, problem.forward, point.s, point.mode
     capacity = max(settings.dense, settings.anchors * keep)
     saved = jax.eval_shape(lambda: _saved(problem, jnp.int32(0), y0, mode, True))
     ys, cells = blank_rows(len(problem.clock.saves), (saved, cells_of(mode)))
@@ -126,7 +136,7 @@ def _begin(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> _Carry:
     steps = StepBuffer.blank(capacity, point, rules.method.curve_like(s, y0)) if capacity else None
     anchors = Anchors.blank(settings.anchors, point) if keep and settings.replays else None
     point, *kept = batched_together((point, saves, steps, anchors))
-    return _Carry(point, first_position(problem, point, slope, weighs), *kept)
+    return _Carry(point, position, *kept)
 
 
 def _saved(
@@ -139,8 +149,7 @@ def _saved(
     return problem.system.observe(as_given(t) if may_be_endless else t, y, save)
 
 
-def _can_step(problem: Problem, carry: _Carry) -> jax.Array:
-    point, position = carry.point, carry.position
+def can_step(problem: Problem, point: Point, position: Position) -> jax.Array:
     free = ~due_breakpoint(problem.clock, point, position) & ~position.stopped
     return free & may_step(problem.forward, point.progress) & (point.s < problem.clock.end)
 
@@ -163,7 +172,7 @@ def _smooth_piece(problem: Problem, carry: _Carry) -> _Carry:
         anchors = carry.anchors and carry.anchors.add(start)
         return _Carry(point, taken.position, saves, steps and steps.add(taken), anchors)
 
-    return loop(lambda carry: _can_step(problem, carry), advance, carry)
+    return loop(lambda carry: can_step(problem, *carry[:2]), advance, carry)
 
 
 def _save_within(problem: Problem, saves: _Saves, taken: Taken) -> _Saves:

@@ -81,6 +81,10 @@ class Explicit(Polynomial):
     def slopes(self) -> int:
         return self.tableau.stages
 
+    @property
+    def estimates_error(self) -> bool:
+        return any(self.tableau.error_weights)
+
     def order(self) -> int:
         return self.tableau.order
 
@@ -115,7 +119,7 @@ class Explicit(Polynomial):
         """Two stages that share a time estimate the Jacobian's size by their difference."""
         tableau = self.tableau
         twins = [j for j, node in enumerate(tableau.nodes[: tableau.last]) if node == 1]
-        if not twins:
+        if not twins or tableau.stiff_step == np.inf:
             return jnp.bool_(False)
         gap = combine(tableau.weights - tableau.coupling[twins[-1]], stages)
         change = jnp.abs(stages[tableau.last] - stages[twins[-1]])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tableau:
-    """An embedded pair with a stage at the step's end, which begins the next step."""
+    """A method with a stage at the step's end, which begins the next step."""
 
     order: int
     """The power of the step size that the error estimate goes by."""
@@ -17,6 +18,7 @@ class Tableau:
     lower_triangle: Sequence[Sequence[float]]
     """The coupling of each stage after the first. The `last` one's is the solution's weights."""
     error_weights: Sequence[float]
+    """All zero if it is not an embedded pair. It then takes only fixed steps."""
     dense_terms: Sequence[Sequence[float]]
     """The interpolant is the cubic through both ends and their slopes, plus these weights times
     θ²(1 - θ)², θ³(1 - θ)², θ³(1 - θ)³ and so on."""
@@ -26,6 +28,8 @@ class Tableau:
     """A second estimate, of lower order, whose ratio to the first raises that one's order."""
     dense_stages: int = 0
     """How many stages follow the `last`, for the interpolant alone."""
+    end_slope: Sequence[float] | None = None
+    """Weights that the interpolant takes for the slope at the end, in place of the `last` stage."""
 
     @property
     def stages(self) -> int:
@@ -61,8 +65,23 @@ class Tableau:
     def interpolant(self) -> np.ndarray:
         """The weights of the terms θ, θ(1 - θ), θ²(1 - θ), θ²(1 - θ)² and so on."""
         weights, (first, last) = self.weights, np.eye(self.stages)[[0, self.last]]
+        last = last if self.end_slope is None else np.array(self.end_slope)
         return np.array([weights, first - weights, 2 * weights - first - last, *self.dense_terms])
 
+
+def _for_fixed_steps(lower_triangle: list[list[float]], end_slope: list[float]) -> Tableau:
+    """One of as many stages as its order, which are all that its interpolant reads."""
+    nodes, order = [0, *map(math.fsum, lower_triangle)], len(lower_triangle)
+    blank = [0] * len(nodes)
+    return Tableau(order, nodes, lower_triangle, blank, [], np.inf, end_slope=[*end_slope, 0])
+
+
+# The classical methods, as in Hairer, Nørsett and Wanner (below), sections II.1 and II.6.
+EULER = _for_fixed_steps([[1]], end_slope=[1])
+MIDPOINT = _for_fixed_steps([[1 / 2], [0, 1]], end_slope=[-1, 2])
+RK4 = _for_fixed_steps(
+    [[1 / 2], [0, 1 / 2], [0, 0, 1], [1 / 6, 1 / 3, 1 / 3, 1 / 6]], end_slope=[0, 0, 0, 1]
+)
 
 # J. R. Dormand and P. J. Prince, J. Comput. Appl. Math. 6 (1980), with the fourth-order
 # interpolant of L. F. Shampine, Math. Comp. 46 (1986).

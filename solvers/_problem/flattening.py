@@ -73,6 +73,13 @@ class Flattening:
     def bounds(self) -> tuple[tuple[int, int], ...]:
         return tuple(itertools.pairwise([0, *itertools.accumulate(self.sizes)]))
 
+    @property
+    def entries(self) -> np.ndarray:
+        """For each place in the vector, the number of the state's entry that it is a part of."""
+        counts = list(map(math.prod, self.shapes))
+        leaves = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
+        return np.concatenate([np.resize(x, n) for x, n in zip(leaves, self.sizes, strict=True)])
+
     def flatten(self, state: PyTree, batch: bool = False) -> jax.Array:
         numbers = [jnp.asarray(leaf) for leaf in jax.tree.leaves(state) if _is_number(leaf)]
         parts = []
@@ -95,7 +102,7 @@ class Flattening:
             [next(remaining) if constant is None else constant for constant in self.constants]
         )
 
-    def flatten_result(self, result: PyTree, name: str) -> jax.Array:
+    def flatten_result(self, result: PyTree, name: str, hint: str = "") -> jax.Array:
         """`flatten`, for what the user's function `name` returned in the form of the state."""
         found, structure = jax.tree.flatten_with_path(result)
         numbers = [(path, leaf) for path, leaf in found if _is_number(leaf)]
@@ -109,7 +116,7 @@ class Flattening:
             if np.shape(leaf) != shape:
                 raise ValueError(
                     f"{name} returned the shape {np.shape(leaf)}{at}, but the state has the "
-                    f"shape {shape} there. Return the state's shape."
+                    f"shape {shape} there. Return the state's shape.{hint}"
                 )
             if _is_complex(_dtype(leaf)) and not _is_complex(dtype):
                 raise TypeError(

@@ -16,6 +16,7 @@ from .._switches.field import Cells, Slope
 from .._switches.search import Switches
 from .clock import Clock
 from .method import Control, Method
+from .noise import Noise
 from .norm import Leaves, Norm
 from .options import marked_leaves, unmarked
 
@@ -69,6 +70,7 @@ class System(eqx.Module):
     directions: tuple[int, ...] = eqx.field(default=(), static=True)
     stops: tuple[bool, ...] = eqx.field(default=(), static=True)
     observe: Observer | None = None
+    noise: Noise | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Settings:
     anchors: int = 0
     replays: bool = False
     """Whether the solve may take more steps than the tape holds."""
+    marches: bool = False
+    """Whether `March` differentiates its fixed steps. `anchors` then counts single states."""
     progress: bool = False
     backend: str = "auto"
     backward_pass: Any = None
@@ -256,7 +260,11 @@ class Problem(eqx.Module):
         return jnp.sqrt(self.agreed(ratio**2, jax.lax.pmean)) if self.settings.split_over else ratio
 
     def per_sample(
-        self, fn: Callable[..., PyTree], *mapped: PyTree, out_axes: PyTree = 0
+        self,
+        fn: Callable[..., PyTree],
+        *mapped: PyTree,
+        in_axes: PyTree = None,
+        out_axes: PyTree = 0,
     ) -> PyTree:
         """`fn(problem, *mapped)`, for each sample if this is a batch."""
         if not self.settings.batch:
@@ -272,6 +280,9 @@ class Problem(eqx.Module):
         times = 0 if self.start.ts.ndim == 2 else None
         axes = Start._make([times, times, 0, 0, 0])
         mapped_one = jax.vmap(
-            one, (axes, 0, *[0] * len(mapped)), out_axes, axis_size=self.settings.samples
+            one,
+            (axes, 0, *(in_axes or [0] * len(mapped))),
+            out_axes,
+            axis_size=self.settings.samples,
         )
         return mapped_one(self.start, own, *mapped)

@@ -48,6 +48,12 @@ class Status(enum.IntEnum):
     HIDDEN_JUMP = 28
     ILL_CONDITIONED = 29
     BELOW_TOLERANCE = 30
+    PATH_NOT_FINITE = 31
+    HIGHER_INDEX = 32
+    INCONSISTENT = 33
+    LIMIT_CYCLE = 34
+    UNSTABLE = 35
+    DEGENERATE = 36
 
 
 class SolveError(RuntimeError):
@@ -59,7 +65,7 @@ _MESSAGES = {
     Status.STIFF: "gave up after {steps} steps, {where}. The problem looks stiff: stability, "
     'not accuracy, limits the steps. Pass method="stiff".',
     Status.BLOW_UP: "blew up, {where}: the state grows without bound. Check the field's signs "
-    "and parameters, or end the solve earlier.",
+    "and parameters, shorten any fixed step, or end the solve earlier.",
     Status.STEP_TOO_SMALL: "needs a step below the resolution of time, {where}. Use float64 or "
     "looser tolerances, or if the field jumps there by a rule of its own, declare it with Jumps.",
     Status.STATE_NOT_FINITE: "cannot start: y0 holds a NaN or an infinity.",
@@ -92,7 +98,7 @@ _MESSAGES = {
     Status.DERIVATIVE_NOT_FINITE: "stopped, {where}: the derivative is a NaN or an infinity. "
     "It overflowed, an event only grazes zero, or a function is not differentiable there.",
     Status.FIXED_STEP_FAILED: "stopped, {where}: a step of the fixed size gave no finite result. "
-    "Make fixed_step smaller, or leave it out.",
+    "Make fixed_step smaller, or use an adaptive method without it.",
     Status.SLIDING: "has no gradient to give, {where}: the solution stays on a switch of the "
     "field, as under friction that sticks. Smooth the switch, say with tanh(x / width), or give "
     "the field a branch for that state.",
@@ -118,6 +124,20 @@ _MESSAGES = {
     Status.BELOW_TOLERANCE: "has no gradient to give: the loss magnifies a state that is no larger "
     "than atol, as a logarithm does, so no digit of it is right. Pass an atol far below the "
     "smallest state that matters, or solve for that state's logarithm.",
+    Status.PATH_NOT_FINITE: "stopped, {where}: the drift or the diffusion returned a NaN. A step "
+    "can leave their domain: clip the argument of a root or logarithm, or make step smaller.",
+    Status.HIGHER_INDEX: "stopped, {where}: the algebraic equations do not determine the algebraic "
+    "variables, so the system has a higher index than 1. Differentiate the constraints until they "
+    "hold those variables, and remove any constraint that repeats another.",
+    Status.INCONSISTENT: "stopped, {where}: Newton's method found no solution of the algebraic "
+    "equations. Check that they have one there, and give a closer guess in y0 or the update.",
+    Status.LIMIT_CYCLE: "has no steady state to give, {where}: the state keeps oscillating, on a "
+    "limit cycle or in chaos. Use solve and average over time, or change the parameters.",
+    Status.UNSTABLE: "has no steady state to give, {where}: the state rests on an unstable "
+    "equilibrium, which the least disturbance would leave. Start a little way off it.",
+    Status.DEGENERATE: "has no steady state to give, {where}: the state comes to rest where the "
+    "Jacobian is singular or neutral, and no linear conservation law accounts for that. It may be "
+    "a bifurcation, or one of a continuum. Use solve over a long time.",
 }
 
 

@@ -17,6 +17,7 @@ from adjoint._trees import PyTree
 
 from .._switches.field import Field
 from .flattening import Flattening
+from .noise import Diffusion
 from .options import Event, Jumps, PerSample, is_per_sample, marked_leaves, unmarked
 from .problem import Instant, Save, System
 
@@ -73,6 +74,8 @@ class Functions(NamedTuple):
     jumps: Jumps | None = None
     events: Sequence[Event] = ()
     observe: Callable[..., PyTree] | None = None
+    diffusion: Diffusion | None = None
+    name: str = "f"
 
 
 def trace_system(
@@ -106,7 +109,7 @@ def _trace(
     axes: Axes,
 ) -> tuple[System, Flattening | None]:
     """`axes` are those along which the solve varies, inside `jax.shard_map`."""
-    f, args, jumps, events, observe = given
+    f, args, jumps, events, observe, *_ = given
     args = vary(args, axes)
 
     def like(shape: tuple[int, ...], dtype: DTypeLike) -> PyTree:
@@ -155,7 +158,10 @@ def _trace(
 
     if observe is not None:
         parts["observe"] = _Observe(traced(observed))
-    return System(Field.of(of_state(f, "f"), switches), **parts), next(iter(flattenings), None)
+    if given.diffusion is not None:
+        parts["noise"] = given.diffusion.traced(call, traced, like, flattening)
+    field = Field.of(of_state(f, given.name), switches)
+    return System(field, **parts), next(iter(flattenings), None)
 
 
 def _real_scalar(value: Any, number: int) -> jax.Array:

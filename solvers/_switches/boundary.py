@@ -42,17 +42,25 @@ class Flip(NamedTuple):
     """Times a rounding error to either side."""
 
 
+def next_flip(
+    field: Field, t_after: jax.Array, y: jax.Array, cells: jax.Array, after: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The first entry that has yet to change, and the cells once it has. A switch whose argument
+    jumps with another's flip is a part of that flip."""
+    entry = jnp.argmax(cells != after).astype(jnp.int32)
+    moved = jnp.where(jnp.arange(len(cells)) == entry, after, cells)
+    if field.switches.are_nested:
+        seen = field.read(t_after, y, Locking(cells)).arguments
+        moved = field.read(t_after, y, Locking(moved, seen, after), "nested").cells
+    return entry, moved
+
+
 def over_flips(field: Field, y: jax.Array, whole: Flip, add: Callable, total: Total) -> Total:
-    """Fold `add(total, flip, active)` over the flips from `whole.before` to `whole.after`. A
-    switch whose argument jumps with another's flip is a part of that flip."""
+    """Fold `add(total, flip, active)` over the flips from `whole.before` to `whole.after`."""
 
     def flip_next(carry: tuple[jax.Array, Total], active: jax.Array) -> tuple[jax.Array, Total]:
         cells, total = carry
-        entry = jnp.argmax(cells != whole.after).astype(jnp.int32)
-        moved = jnp.where(jnp.arange(len(cells)) == entry, whole.after, cells)
-        if field.switches.are_nested:
-            seen = field.read(whole.t_after, y, Locking(cells)).arguments
-            moved = field.read(whole.t_after, y, Locking(moved, seen, whole.after), "nested").cells
+        entry, moved = next_flip(field, whole.t_after, y, cells, whole.after)
         return moved, add(total, whole._replace(before=cells, after=moved, entry=entry), active)
 
     return loop(lambda carry: jnp.any(carry[0] != whole.after), flip_next, (whole.before, total))[1]
