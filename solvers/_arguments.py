@@ -22,11 +22,11 @@ from ._lax.tuning import tuning
 from ._methods.diffrax import Diffrax
 from ._methods.explicit import Explicit, Polynomial
 from ._methods.rosenbrock import Rosenbrock
-from ._methods.sparsity import pattern_of
 from ._methods.tableaux import DOP853, EULER, MIDPOINT, RK4
 from ._problem.checks import check_controls, known, require
 from ._problem.clock import make_clock, never
 from ._problem.flattening import Flattening
+from ._problem.matrices import MassForm, mass_form, pattern_of
 from ._problem.method import Control, Method
 from ._problem.options import Options, PerSample, Times, is_per_sample, unmarked
 from ._problem.problem import Problem, Settings, Start
@@ -75,7 +75,7 @@ def _count(name: str, value: Any, least: int) -> int:
 def count_samples(y0: PyTree, ts: Times, batch: bool) -> int | None:
     if any(map(is_per_sample, jax.tree.leaves((y0, ts), is_leaf=is_per_sample))):
         raise TypeError(
-            "PerSample marks only args and jump times. With batch=True, y0 leads with the batch "
+            "PerSample marks only args, jump times and mass. With batch=True, y0 leads with the batch "
             "axis, and ts may, with no mark."
         )
     if not batch:
@@ -100,13 +100,18 @@ def _takes_only_fixed_steps(method: object) -> bool:
     return isinstance(method, Explicit) and not method.estimates_error
 
 
-def _method(solver: object, name: str, flattening: Flattening, options: Options) -> Method:
+def _method(solver: object, name: str, flattening: Flattening, request: Request) -> Method:
+    options, form = request.options, request.functions.mass_form
     if isinstance(solver, str) and solver not in METHODS:
         raise ValueError(
             f"{name} is {solver!r}. Choose from {', '.join(map(repr, METHODS))}, or pass a diffrax "
             "solver."
         )
     method = METHODS[solver] if isinstance(solver, str) else solver
+    if form is not None and not isinstance(method, Rosenbrock):
+        raise ValueError(f'{name} is {solver!r}, which takes no mass. Use "stiff".')
+    if form is not None and form.constraints is not None:
+        return Rosenbrock(form.constraints.pattern, form.constraints)
     if isinstance(method, Rosenbrock) and options.sparsity is not None:
         return Rosenbrock(pattern_of(options.sparsity, flattening))
     if _takes_only_fixed_steps(method) and options.fixed_step is None:
@@ -119,21 +124,30 @@ def _method(solver: object, name: str, flattening: Flattening, options: Options)
     return Diffrax.checked(method, options.fixed_step is None, name)
 
 
+def _for_vector(tolerance: jax.Array, form: MassForm | None) -> jax.Array:
+    """What a mass adds to the vector follows from the state, and gets its loosest tolerance."""
+    if form is None or not form.is_extended or not tolerance.ndim:
+        return tolerance
+    return jnp.append(tolerance, jnp.full_like(tolerance, tolerance.max()))
+
+
 def _controls(request: Request, flattening: Flattening, time_dtype: DTypeLike) -> list[Control]:
     """For the forward pass and the backward one."""
     options, single = request.options, flattening.eps > 1e-10
     rtol = (1e-4 if single else 1e-7) if request.rtol is None else request.rtol
     atol = (1e-6 if single else 1e-9) if request.atol is None else request.atol
     check_controls(vars(options) | {"rtol": rtol, "atol": atol}, flattening.eps)
-    method = "dopri5" if request.method is None else request.method
+    form, method = request.functions.mass_form, request.method
+    if method is None:
+        method = "dopri5" if form is None else "stiff"
 
     def number(value: Any, dtype: DTypeLike) -> PyTree:
         return value if value is None or isinstance(value, float) else jnp.asarray(value, dtype)
 
     forward = Control(
-        method=_method(method, "method", flattening, options),
-        rtol=flattening.spread(rtol, "rtol"),
-        atol=flattening.spread(atol, "atol"),
+        method=_method(method, "method", flattening, request),
+        rtol=_for_vector(flattening.spread(rtol, "rtol"), form),
+        atol=_for_vector(flattening.spread(atol, "atol"), form),
         max_steps=_step_limit("max_steps", request.max_steps),
         max_step=number(options.max_step, time_dtype),
         fixed_step=number(options.fixed_step, time_dtype),
@@ -143,7 +157,7 @@ def _controls(request: Request, flattening: Flattening, time_dtype: DTypeLike) -
     )
     changes = _backward_tolerances(forward, options, flattening)
     if options.backward_method is not None:
-        changes["method"] = _method(options.backward_method, "backward_method", flattening, options)
+        changes["method"] = _method(options.backward_method, "backward_method", flattening, request)
     if options.backward_max_steps is not None:
         changes["max_steps"] = _step_limit("backward_max_steps", options.backward_max_steps)
     return [forward, dataclasses.replace(forward, **changes)]
@@ -163,7 +177,7 @@ def _backward_tolerances(forward: Control, options: Options, flattening: Flatten
 
 
 def _with_anchors(problem: Problem, request: Request, flattening: Flattening) -> Problem:
-    state_bytes = sum(flattening.sizes) * flattening.dtype.itemsize * (request.samples or 1)
+    state_bytes = problem.norm.state_size * flattening.dtype.itemsize * (request.samples or 1)
     anchors = min(max(_ANCHOR_BYTES // (_STATES_PER_ANCHOR * state_bytes), 16), 256)
     if request.options.anchors is not None:
         anchors = _count("anchors", request.options.anchors, 0)
@@ -286,8 +300,15 @@ def build_problem(
     """Also the flattenings of the state, and of what is saved."""
     options, samples, discrete = request.options, request.samples, request.gradient == "discrete"
     flattening, given = Flattening.of(y0, samples is not None), request.functions
-    args, jumps = _checked_marks((given.args, given.jumps), samples)
-    given, events = given._replace(args=args, jumps=jumps), given.events
+    args, jumps, mass = _checked_marks((given.args, given.jumps, given.mass), samples)
+    given, events = given._replace(args=args, jumps=jumps, mass=mass), given.events
+    leaves = tuple((start, stop) for start, stop in flattening.bounds if stop > start)
+    if mass is not None:
+        pattern = None if options.sparsity is None else pattern_of(options.sparsity, flattening)
+        form, size = mass_form(mass, flattening, pattern), leaves[-1][1]
+        given = given._replace(mass=None if form.known else mass, mass_form=form)
+        leaves += tuple((start + size, stop + size) for start, stop in leaves) * form.is_extended
+    request = request._replace(functions=given)
     may_stop = any(event.update is None for event in events)
     ts, values = checked_times(request.ts, jumps, flattening, samples, may_stop)
     forward, backward = _controls(request, flattening, ts.dtype)
@@ -298,7 +319,7 @@ def build_problem(
     reuses = not _backward_controls(options)
     is_exact = options.fixed_step is not None and reuses and options.anchors != 0
     settings = Settings(
-        leaves=tuple((start, stop) for start, stop in flattening.bounds if stop > start),
+        leaves=leaves,
         eps=flattening.eps,
         max_events=max_events,
         dense=_DENSE_STEPS if options.dense is True else _count("dense", options.dense, 0),
@@ -316,7 +337,7 @@ def build_problem(
         is_linear=is_linear,
         split_over=split_over,
     )
-    start = _start(request._replace(functions=given), ts, values)
+    start = _start(request, ts, values)
     axes = varying_axes((y0, args, jumps, start, forward, backward))
     trace = functools.partial(
         trace_system, given, samples, flattening, ts.dtype, options.switches, caller

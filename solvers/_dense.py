@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from adjoint._trees import PyTree
 
+from ._algebra.constraints import velocities
 from ._forward.tape import StepBuffer
 from ._problem.clock import Window, make_clock
 from ._problem.method import Method
@@ -111,7 +112,7 @@ def _following_inputs_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array,
     dot, ((_, slopes, going), problem, _, t) = jnp.zeros_like(ys), primals
     if tangents[3] is not None:
         # The slopes are the interpolant's, and their own derivatives the field's.
-        field = jnp.where(going[:, None], jax.vmap(problem.system.field)(t, ys), 0)
+        field = jnp.where(going[:, None], jax.vmap(velocities(problem.system.field))(t, ys), 0)
         dot = (slopes + (field - jax.lax.stop_gradient(field))) * tangents[3].astype(ys.dtype)[
             :, None
         ]

@@ -41,6 +41,7 @@ def solve(
     method: object = None,
     options: Options | None = None,
     observe: Callable[[jax.Array, PyTree, PyTree], PyTree] | None = None,
+    mass: PyTree = None,
 ) -> Solution:
     """Solve `y' = f(t, y, args)` from `y0` at `ts[0]`, and save the state at each of `ts`.
 
@@ -71,6 +72,9 @@ def solve(
             "midpoint" or "rk4", with `Options(fixed_step=...)`; or a diffrax solver.
         options: Finer controls, as `Options`.
         observe: A function of `(t, y, args)`, whose results are saved in place of the states.
+        mass: A constant real matrix `M`, to solve `M y' = f` by the method "stiff". It is dense or
+            sparse, over the flat state; or it is a diagonal, flat or in the form of `y0`. If it is
+            singular, the system must have index 1, and the algebraic part of `y0` is only a guess.
     """
     options = Options() if options is None else options
     events = tuple(events) if isinstance(events, Sequence) else (events,)
@@ -81,7 +85,7 @@ def solve(
     samples = count_samples(y0, ts, batch)
     _check_probe(options.probe, samples)
 
-    given = Functions(f, args, jumps, events, observe)
+    given = Functions(f, args, jumps, events, observe, mass=mass)
     request = Request(given, ts, options, rtol, atol, max_steps, throw, gradient, method, samples)
     return solve_request(request, y0)
 
@@ -99,6 +103,8 @@ def _solve(caller: JaxSettings, scheme: Scheme | None, y0: PyTree, request: Requ
     problem, flattening, saved = build_problem(request, y0, caller)
     y, options = flattening.flatten(y0, problem.settings.batch), request.options
     y, probe = vary((y, options.probe), varying_axes(problem))
+    if problem.system.extend is not None:
+        y = problem.per_sample(lambda one, y: one.system.extend(y), y)
     mode: Gradient = "forward" if request.gradient == "forward" else "adjoint"
     steps = [x for x in (options.fixed_step, options.max_step) if x is not None]
     values, summary = run(problem, y, mode, probe, (request.ts, steps), scheme)

@@ -32,6 +32,7 @@ from .state import (
     absorb_saves,
     save_cotangent,
     time_cotangent,
+    undo_constraints,
 )
 from .stepper import Stepper
 from .switching import Switched, field_gradients, step_back_across
@@ -225,7 +226,11 @@ def _all_pieces(stepper: Stepper, record: Record, bars: Values, carry: _Carry) -
 
     def unfinished(carry: _Carry) -> jax.Array:
         progress, more = carry.state.progress, carry.state.s > adjoint.clock.start
-        return (progress.status == 0) & ((more | (carry.entry > 0)) if has_breakpoints else more)
+        if has_breakpoints:
+            more |= carry.entry > 0
+        if (constraints := adjoint.problem.constraints) is not None:
+            more |= jnp.any(jnp.abs(constraints.of_algebraic(carry.state.costate)) > 0)
+        return (progress.status == 0) & more
 
     def advance(carry: _Carry, active: jax.Array) -> _Carry:
         entry = read(record.breakpoints.rows, carry.entry)
@@ -237,6 +242,8 @@ def _all_pieces(stepper: Stepper, record: Record, bars: Values, carry: _Carry) -
         state, switched = step_back_across(stepper, carry.state, carry.switched, stretch)
         arrived = active & (state.progress.status == 0) & (state.s <= entry.s)
         state = stepper.source.restore(state, entry.y_after, arrived)
+        solved = arrived & ~entry.stops(adjoint.problem)
+        state = undo_constraints(adjoint, state, window.time(entry.s), stretch.first_cells, solved)
         carry = _refill(adjoint, window, carry._replace(state=state, switched=switched), entry)
         if has_breakpoints:
             carry = _undo_breakpoint(adjoint, carry, entry, bars, arrived & (carry.entry > 0))

@@ -12,6 +12,7 @@ from .continuous import Augmented
 from .costate_norm import CostateNorm, ShardedCostateNorm
 from .costate_only import CostateOnly, ImplicitCostate
 from .discrete import Discrete, ExplicitDiscrete
+from .multipliers import ConstrainedCostate
 from .reuse import StepReuse
 from .sources import CorrectedByTape, SolvedBackward, StateSource, Taped
 from .state import AdjointProblem
@@ -53,6 +54,8 @@ def _continuous(problem: Problem, reuses: bool) -> BackwardPass:
     # Only explicit methods in both passes suggest that the state can be solved backward.
     if all(isinstance(method, Explicit) for method in methods):
         return BackwardPass(CorrectedByTape, StepReuse if reuses else Augmented, norm)
+    if problem.constraints is not None:
+        return BackwardPass(Taped, ConstrainedCostate, norm)
     return BackwardPass(Taped, ImplicitCostate if methods[1].implicit else CostateOnly, norm)
 
 

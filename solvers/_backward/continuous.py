@@ -65,6 +65,7 @@ class BackwardStep(NamedTuple):
     """At each stage, minus the field and the costate's product with its Jacobian."""
     memory: PyTree = None
     converged: ArrayLike = True
+    multipliers: PyTree = None
 
 
 class Continuous(Stepper):

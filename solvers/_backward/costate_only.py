@@ -18,7 +18,7 @@ from .continuous import BackwardStep, Carried, Continuous
 from .integral import Stages, Sums
 from .invariant import End
 from .sources import Taped
-from .state import AdjointState, Stretch, latest_save
+from .state import AdjointState, Stretch, latest_save, undo_constraints
 
 
 class CostateOnly(Continuous):
@@ -60,7 +60,9 @@ class CostateOnly(Continuous):
         """A method's memory holds the costate's derivative, which is stale after each save."""
         method, steps_while = self.rules.method.for_costate(), super().steps_while
 
-        def between_saves(state: AdjointState, _: jax.Array) -> AdjointState:
+        def between_saves(state: AdjointState, active: jax.Array) -> AdjointState:
+            t, cells = stretch.window.time(state.s), stretch.window.cells
+            state = undo_constraints(self.adjoint, state, t, cells, active)
             memory = method.start(self.rate(state, stretch), -state.s, state.costate)
             start = state._replace(sums=state.sums._replace(memory=memory))
             end = steps_while(lambda x: going(x) & (x.unseen == state.unseen), start, stretch)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from adjoint._tracing.loops import blank_rows, read, write_if
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import velocity
 from .._crossings.events import EventSurfaces, delayed
 from .._forward.breakpoints import Breakpoint, event_instant, jump_instant
 from .._lax.pullback import accumulate, pull_if, zeros_for
@@ -96,5 +97,5 @@ def _jump(update: PyTree, inputs: PyTree, at: PyTree) -> jax.Array:
 
 def _slopes(adjoint: AdjointProblem, entry: Breakpoint, at: Instant) -> tuple[jax.Array, jax.Array]:
     field = adjoint.problem.system.field
-    before = field(at.t_before, at.y_before, at.cells_before)
-    return before, field(at.t_after, entry.y_after, at.cells_after)
+    before = velocity(field, at.t_before, at.y_before, at.cells_before)
+    return before, velocity(field, at.t_after, entry.y_after, at.cells_after)

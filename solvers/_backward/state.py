@@ -10,6 +10,7 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import loop, read, select, write_if
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import tied, velocity
 from .._lax.progress import show_progress
 from .._lax.pullback import accumulate, pull_if
 from .._lax.reductions import greatest, largest, total
@@ -80,7 +81,7 @@ class AdjointProblem(NamedTuple):
         field, offsets, moves = problem.system.field.primal, None, True
         if field.switches.size and not problem.norm.has_tangents:
             moves = field.moves_with(trained.field)
-            if any(trained.field.tables):
+            if any(trained.field.tables) and field.constraints is None:
                 offsets, untrained = field.blank_offsets(), (False,) * len(field.tables)
                 trained = eqx.tree_at(lambda system: system.field.tables, trained, untrained)
         return cls(problem.for_pass(True), trained, own, ys, bars[0], unit, weight, offsets, moves)
@@ -116,6 +117,8 @@ class AdjointState(NamedTuple):
     """The stepper's own state, with the parameter integral."""
     observed: PyTree = None
     """The cotangents of an observer, and of the save times if they are trained."""
+    of_constraints: PyTree = None
+    """The cotangent that the field has got through the algebraic entries of the state."""
 
     def failing(self, failed: jax.Array, cause: Status) -> "AdjointState":
         return self._replace(progress=self.progress.failing((failed, cause)))
@@ -131,7 +134,7 @@ def time_cotangent(
     problem: Problem, t: jax.Array, y: jax.Array, bar: jax.Array, cells: jax.Array | None
 ) -> jax.Array:
     """How fast the loss changes as a state `y`, whose cotangent is `bar`, is carried on in time."""
-    product = jnp.sum(bar * problem.system.field(t, y, cells)).astype(t.dtype)
+    product = jnp.sum(bar * velocity(problem.system.field, t, y, cells)).astype(t.dtype)
     return select(jnp.any(bar != 0), product, 0)
 
 
@@ -202,6 +205,26 @@ def absorb_saves(adjoint: AdjointProblem, state: AdjointState) -> AdjointState:
     costate, unseen, observed = loop(lambda c: latest_save(adjoint, c[1]) >= state.s, add, start)
     state = note_read(state, jnp.abs(costate - state.costate))
     return state._replace(costate=costate, unseen=unseen, observed=observed)
+
+
+def _tied(field: PyTree, y: jax.Array, at: PyTree) -> jax.Array:
+    return tied(field, at[0], y, at[1])
+
+
+def undo_constraints(
+    adjoint: AdjointProblem, state: AdjointState, t: jax.Array, cells: PyTree, due: jax.Array
+) -> AdjointState:
+    """The algebraic entries are a function of the others, and hand their cotangents on to those."""
+    problem = adjoint.problem
+    if problem.constraints is None:
+        return state
+    due &= jnp.any(problem.constraints.of_algebraic(state.costate) != 0)
+    given = problem.system.field, adjoint.trained.field, state.y, (t, cells), state.costate
+    part, costate = pull_if(due, problem.settings.batch, _tied, *given)
+    return state._replace(
+        costate=select(due, costate, state.costate),
+        of_constraints=accumulate(state.of_constraints, part),
+    )
 
 
 def note_progress(adjoint: AdjointProblem, before: jax.Array, after: jax.Array) -> None:

@@ -9,6 +9,7 @@ from adjoint._tracing.loops import batched_together, select
 from adjoint._trees import PyTree
 
 from .._crossings.conditioning import Conditioning
+from .._lax.pullback import zeros_for
 from .._methods.stepping import Point, Progress
 from .._problem.checks import control_checks
 from .._problem.status import Status
@@ -58,4 +59,8 @@ class Stepper(abc.ABC):
         progress, none = progress.failing(*controls, bad_cotangent), jnp.int32(0)
         zero = jnp.zeros_like(adjoint.unit)
         state = AdjointState(end.s, adjoint.ys[-1], costate, none, none, progress, zero, zero, None)
-        return batched_together(state)._replace(sums=self.first_sums(end, costate))
+        state = batched_together(state)._replace(sums=self.first_sums(end, costate))
+        if self.problem.constraints is None:
+            return state
+        field = self.problem.system.field
+        return state._replace(of_constraints=zeros_for(field, adjoint.trained.field))

@@ -13,7 +13,7 @@ from .._crossings.modes import fold_flips
 from .._crossings.switches import SwitchSurfaces
 from .._lax.pullback import accumulate, zeros_for
 from .._problem.clock import Mode
-from .state import AdjointProblem, AdjointState, Stretch
+from .state import AdjointProblem, AdjointState, Stretch, undo_constraints
 from .stepper import Stepper
 
 
@@ -53,9 +53,11 @@ def step_back_across(
         state, switched = carry
         mode, y = source.mode_before(state, stretch, switched.cells)
         cells = select(active, mode.cells, switched.cells)
+        crosses, t = jnp.any(cells != switched.cells), stretch.window.time(state.s)
+        state = undo_constraints(adjoint, state, t, switched.cells, crosses)
         # Within a steep layer the state keeps its own way, unless it has tangents, which jump.
         resets = (state.astray == 0) | adjoint.problem.norm.has_tangents
-        state = state._replace(y=select(resets & jnp.any(cells != switched.cells), y, state.y))
+        state = state._replace(y=select(resets & crosses, y, state.y))
         state, switched = _undo(adjoint, state, switched, cells)
         floor = select(active, jnp.maximum(stretch.floor, mode.since), state.s)
         part = stretch._replace(window=stretch.window.within(mode), floor=floor)
@@ -73,6 +75,8 @@ def field_gradients(
 ) -> tuple[PyTree, PyTree]:
     """`Stepper.gradients`, with the boundary terms and the cotangents of the tables."""
     (own, shared), field = stepper.gradients(state.sums), stepper.problem.system.field
+    if state.of_constraints is not None:
+        shared = add_cotangents(field, shared, state.of_constraints)
     if switched is None:
         return own, shared
     if stepper.adjoint.offsets is not None:

@@ -140,6 +140,9 @@ class EventSurfaces(Surfaces):
             values = jax.vmap(lambda s: g(s, tried.state_at(problem, start.s, s)))(times)
             noise = 1e3 * rounding + problem.settings.eps**0.5 * jnp.max(jnp.abs(values))
             jumps = jnp.abs(values[1] - values[0]) > noise
+            if problem.constraints is not None:
+                # An algebraic entry jumps between two steps, at a switch.
+                jumps |= jnp.abs(values[1]) > noise + 1e-3 * jnp.max(jnp.abs(values))
             return so_far.noting(crossing.after, select(jumps, jnp.inf, error))
 
         return when(crossing.found, note, so_far)

@@ -12,7 +12,6 @@ from adjoint._tracing.loops import select
 from adjoint._trees import PyTree
 
 from .._methods import control
-from .._methods.stepping import Point
 from .._problem.clock import Mode, Unlock, Window, never
 from .._problem.problem import Problem
 from .._switches.boundary import Flip, boundary_term, over_flips
@@ -89,15 +88,16 @@ def first_mode(problem: Problem, window: Window, y0: jax.Array) -> Mode | None:
     return mode_from(problem, problem.clock.start, y0, cells, jnp.int32(Unlock.NONE))
 
 
-def mode_after_update(problem: Problem, point: Point, y: jax.Array) -> Mode | None:
+def mode_after_update(
+    problem: Problem, s: jax.Array, mode: Mode | None, before: jax.Array, after: jax.Array
+) -> Mode | None:
     """A switch whose argument the update left alone stays locked, even on its threshold. If it is
     about to be crossed, that crossing has a boundary term of its own."""
-    if point.mode is None:
+    if mode is None:
         return None
-    cells, unlock = point.mode.cells, point.mode.unlock
-    locking = Locking(cells, reading_at(problem, point.s, point.y, Locking(cells)).arguments)
-    cells = reading_at(problem, point.s, y, locking, "state").cells
-    return mode_from(problem, point.s, y, cells, unlock)
+    locking = Locking(mode.cells, reading_at(problem, s, before, Locking(mode.cells)).arguments)
+    cells = reading_at(problem, s, after, locking, "state").cells
+    return mode_from(problem, s, after, cells, mode.unlock)
 
 
 def mode_before(

@@ -15,6 +15,7 @@ from adjoint._tracing.loops import read, select, when
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import velocities
 from .._methods.control import shortest_step
 from .._methods.stepping import Attempt, Point
 from .._problem.clock import Mode, Unlock
@@ -23,6 +24,7 @@ from .._problem.status import Status
 from .._switches.boundary import boundary_term
 from .._switches.locked import Locking
 from .conditioning import Conditioning
+from .consistency import consistent
 from .modes import mode_from, moved_cells, predicted_due, reading_at, tangent_jump
 from .roots import Along, Cubics, Samples, bisect
 from .surfaces import Crossing, Surfaces, Taken
@@ -110,16 +112,20 @@ class SwitchSurfaces(Surfaces):
             # otherwise to a solve that goes on from there.
             t = select(at_end, problem.start.ts[-1], clock.unbounded(reach + clock.rounding(s)))
             moved = moved_cells(problem, t, y_beyond, cells, lambda m: due & (~at_end | (m < 0)))
-            y_after = y + tangent_jump(problem, s, y, cells, moved)
             progress = point.progress._replace(switches=point.progress.switches + 1)
             unlock = _unlock_if(mode.unlock == Unlock.UNTIL_CROSSING, Unlock.NONE, mode.unlock)
             exhausted = progress.switches >= problem.forward.max_steps
             unlock = _unlock_if(exhausted, Unlock.EXHAUSTED, unlock)
             after = mode_from(problem, s, y, moved, unlock)
-            rate = self.window.within(after).rate(problem.system.field)
+            settled = consistent(problem, self.window, s, y, after)
+            after, progress = settled.mode or after, progress.failing_with(settled.status)
+            y_after = settled.y + tangent_jump(problem, s, y, cells, after.cells)
+            if problem.constraints is not None and problem.norm.has_tangents:
+                y_after = consistent(problem, self.window, s, y_after, after).y
+            rate = self.window.within(after).rate(velocities(problem.system.field))
             slope = rate(s, y_after)
             if problem.switches.traits.of_state.any():
-                slides = self._slides(point, due, moved, slope)
+                slides = self._slides(point, due, after.cells, y_after, slope)
                 unlock = jnp.maximum(unlock, slides * jnp.int32(Unlock.SLIDING))
             memory = problem.forward.method.start(rate, s, y_after, slope)
             return point._replace(
@@ -129,7 +135,7 @@ class SwitchSurfaces(Surfaces):
         return when(found | on_time, cross, point)
 
     def _slides(
-        self, point: Point, due: jax.Array, moved: jax.Array, slope: jax.Array
+        self, point: Point, due: jax.Array, moved: jax.Array, y: jax.Array, slope: jax.Array
     ) -> jax.Array:
         """Whether the new branch drives the state straight back, by more than rounding."""
         problem, mode, at = self.problem, _mode(point), (point.s, point.y)
@@ -138,10 +144,17 @@ class SwitchSurfaces(Surfaces):
             dots = jnp.ones_like(point.s), slope
             return jax.jvp(lambda s, y: self._margins(s, y, cells), at, dots)[1]
 
-        old = self.window.within(mode._replace(unlock=None)).rate(problem.system.field)(*at)
+        old = self.window.within(mode._replace(unlock=None)).rate(velocities(problem.system.field))(
+            *at
+        )
         noise = 256 * problem.settings.eps * jnp.abs(rates(mode.cells, old))
         returning = due & (rates(moved, slope)[::-1] < -jnp.nan_to_num(noise, posinf=0))
         returns = jnp.any(returning & problem.switches.traits.jumps_with_state[None])
+        if problem.constraints is not None:
+            # An algebraic entry may have jumped clear of the threshold.
+            gaps = jnp.abs(self._margins(point.s, y, moved)[::-1])
+            drift = jnp.abs(rates(moved, problem.norm.allowed(jnp.abs(y)))[::-1])
+            returns &= jnp.any(returning & (gaps <= 100 * drift))
         return returns & jnp.any(problem.norm.state(jnp.abs(slope - old)) > self._negligible(point))
 
     def _negligible(self, point: Point) -> jax.Array:
@@ -171,7 +184,10 @@ class SwitchSurfaces(Surfaces):
 
         def slope(cells: jax.Array) -> jax.Array:
             locked = self.window.within(old._replace(cells=cells, unlock=None))
-            return locked.rate(problem.system.field.primal)(point.s, state(point.y))
+            field, y = problem.system.field.primal, state(point.y)
+            if field.constraints is not None:
+                y = field.consistent(locked.time(point.s), y, cells)[0]
+            return problem.of_differential(locked.rate(field)(point.s, y))
 
         def note(so_far: Conditioning) -> Conditioning:
             # An argument that a kink has flattened stays there, whatever the state.

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from adjoint._tracing.loops import read
 from adjoint._trees import PyTree, cotangent_leaves
 
+from .._algebra.constraints import Constraints, Verdict, tied, velocities, velocity
 from .._backward.choice import with_backward_pass
 from .._forward.integrate import Values
 from .._forward.summary import Summary
@@ -44,6 +45,11 @@ def _following(value: jax.Array, leader: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(value) + (leader - jax.lax.stop_gradient(leader))
 
 
+def _slope_from_guess(field: Slope, t: jax.Array, y: jax.Array, cells: Cells) -> jax.Array:
+    """That of the differential entries, where the algebraic ones have yet to be solved for."""
+    return field(t, y if field.constraints is None else field.consistent(t, y, cells)[0], cells)
+
+
 class _Tangent(eqx.Module):
     """A function of the vector `[y, y's tangent]`, made from a system and its tangent.
 
@@ -59,7 +65,8 @@ class _Tangent(eqx.Module):
 
     def slope_before(self, t: jax.Array, y: jax.Array, instant: Instant) -> jax.Array:
         y_before = _following(instant.y_before[: self.size], y)
-        return self.system.field(_following(instant.t_before, t), y_before, instant.cells_before)
+        t = _following(instant.t_before, t)
+        return velocity(self.system.field, t, y_before, instant.cells_before)
 
     def cross(
         self, t: jax.Array, t_dot: jax.Array | None, z: jax.Array, instant: Instant, goes_on: PyTree
@@ -73,7 +80,8 @@ class _Tangent(eqx.Module):
         update, dot = (system.jump or system.react for system in (self.system, self.dot))
         y, y_dot = _jvp(lambda fn, t, y: fn(t, y, inner), (update, t, y), (dot, t_dot, y_dot))
         if t_dot is not None:
-            slope = self.system.field(_following(instant.t_after, t), y, instant.cells_after)
+            at = _following(instant.t_after, t), y, instant.cells_after
+            slope = _slope_from_guess(self.system.field, *at)
             y_dot -= shift * jnp.where(goes_on, slope, 0)
         return jnp.concatenate([y, y_dot])
 
@@ -87,6 +95,18 @@ class _Field(_Tangent):
     @property
     def primal(self) -> Field:
         return self.system.field.primal
+
+    @property
+    def constraints(self) -> Constraints | None:
+        inner = self.system.field.constraints
+        return inner and inner.with_tangent(int(bool(self.system.stops)))
+
+    def consistent(self, t: jax.Array, z: jax.Array, cells: Cells) -> tuple[jax.Array, Verdict]:
+        """The state is solved for by itself, so that it finds the root that it does alone."""
+        y, verdict = self.system.field.consistent(t, z[: self.size], cells)
+        z = jnp.append(y, z[self.size :])
+        pair = self.with_tangent(lambda field, y: tied(field, t, y, cells), z)
+        return jnp.append(pair[: 2 * self.size], self.split(z)[2]), verdict
 
     @property
     def lower(self) -> tuple[Slope, int]:
@@ -152,7 +172,7 @@ class _Observe(_Tangent):
     def __call__(self, t: jax.Array, z: jax.Array, save: Save) -> jax.Array:
         (y, y_dot, _), t_dot = self.split(z), read(self.ts_dot, save.number)
         if t_dot is not None:
-            slope = jnp.where(save.reached, self.system.field(t, y, save.cells), 0)
+            slope = jnp.where(save.reached, velocity(self.system.field, t, y, save.cells), 0)
             y_dot += t_dot.astype(y.dtype) * slope
         given, dots = (self.system.observe, t, y), (self.dot.observe, t_dot, y_dot)
         return jnp.concatenate(_jvp(lambda observe, t, y: observe(t, y, save), given, dots))
@@ -161,7 +181,7 @@ class _Observe(_Tangent):
 def _tangent_problem(problem: Problem, dot: System, ts_dot: jax.Array | None, size: int) -> Problem:
     def part(kind: type[_Tangent], *names: str, **more: PyTree) -> _Tangent:
         # Each function holds only what it uses, since each leaf may get a cotangent.
-        parts = {"field", "jump_times", "jump", "conditions", "react", "observe"}
+        parts = {"field", "jump_times", "jump", "conditions", "react", "observe", "extend"}
         absent: dict[str, Any] = dict.fromkeys(parts - {*names})
         system, system_dot = (dataclasses.replace(x, **absent) for x in (problem.system, dot))
         return kind(system, system_dot, size, **more)
@@ -193,7 +213,7 @@ def _first_state(
         clock = problem.clock
         window = clock.window(problem.start.first_piece())
         t = _following(window.time(clock.start), problem.start.ts[0])
-        y0_dot -= ts_dot[0].astype(y0.dtype) * problem.system.field(t, y0)
+        y0_dot -= ts_dot[0].astype(y0.dtype) * _slope_from_guess(problem.system.field, t, y0, None)
     return jnp.concatenate([y0, y0_dot, jnp.zeros(int(problem.has_events), y0.dtype)])
 
 
@@ -207,7 +227,7 @@ def _separate(
         times = jax.vmap(clock.time_after_jumps)(clock.saves[rows])
         cells = None if summary.cells is None else summary.cells[rows]
         times = _following(times, problem.start.ts[rows])
-        slopes = jax.vmap(problem.system.field)(times, ys, cells)
+        slopes = jax.vmap(velocities(problem.system.field))(times, ys, cells)
         reached = (jnp.arange(len(ts_dot)) < summary.filled)[rows, None]
         ys_dot += ts_dot[rows, None].astype(ys.dtype) * jnp.where(reached, slopes, 0)
     final = final_dot = None
@@ -223,16 +243,17 @@ def _separate(
     return Values(ys, times, pair[0], final), Values(ys_dot, times_dot, pair[1], final_dot)
 
 
-def _locking_kinks(problem: Problem, dot: Problem) -> tuple[Problem, Problem]:
-    """Where the field has a kink in the state, its tangent jumps. That has a boundary term."""
+def _locking_kinks(problem: Problem, dot: Problem, is_needed: bool) -> tuple[Problem, Problem]:
+    """Where the field has a kink in the state, its tangent jumps. That has a boundary term. At a
+    kink of a constraint, the tangent of an algebraic entry itself jumps."""
     kinks = problem.system.field.primal.with_kinks().switches.size - problem.switches.size
-    if kinks > _MOST_KINKS:
+    if kinks > _MOST_KINKS and is_needed:
         raise ValueError(
             f"The field has {kinks} kinks, as a network of ReLUs does, and a second derivative can "
             f"follow only {_MOST_KINKS}. Use a smooth activation, or pass Options(switches=False) "
             "to leave out how the kinks move."
         )
-    if not kinks:
+    if not 0 < kinks <= _MOST_KINKS:
         return problem, dot
 
     def is_field(node: PyTree) -> bool:
@@ -249,8 +270,9 @@ def solve_with_tangent(
 ) -> tuple[Values, Values]:
     """The solution and its tangent, from tangents of the problem and `y0` of a size near 1."""
     dot, y0_dot = dots
-    if second_order or isinstance(problem.system.field, _Field):
-        problem, dot = _locking_kinks(problem, dot)
+    second_order |= isinstance(problem.system.field, _Field)
+    if second_order or problem.constraints is not None:
+        problem, dot = _locking_kinks(problem, dot, second_order)
     ts_dot = dot.start.ts
     if ts_dot is not None:
         ts_dot = jnp.broadcast_to(ts_dot, (*y0.shape[:-1], ts_dot.shape[-1]))

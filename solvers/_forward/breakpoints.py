@@ -7,7 +7,9 @@ import jax.numpy as jnp
 
 from adjoint._tracing.loops import blank_rows, read, select, write, write_if
 
+from .._algebra.constraints import velocities
 from .._crossings.conditioning import Conditioning
+from .._crossings.consistency import consistent
 from .._crossings.events import first_signs, signs_after_update
 from .._crossings.modes import mode_after_update
 from .._crossings.surfaces import Position
@@ -40,6 +42,10 @@ class Breakpoint(NamedTuple):
         """With no update."""
         where = point.s, point.h, point.y, point.y, position.piece, position.fired
         return cls(*where, is_event, jnp.int32(0), position.before, point.mode, point.mode)
+
+    def stops(self, problem: Problem) -> jax.Array:
+        stops = problem.system.stops
+        return self.is_event & read(jnp.array(stops), self.which) if stops else jnp.bool_(False)
 
     @property
     def cells(self) -> tuple[jax.Array | None, jax.Array | None]:
@@ -123,26 +129,31 @@ def cross_breakpoint(
     over = due & is_event & (position.fired >= problem.settings.max_events)
     due &= ~over
     entry = _updated(problem, point, position, is_event)
-    y = entry.y_after
-
     after = position._replace(piece=position.piece + ~is_event, fired=position.fired + is_event)
-    rate = clock.window(after.piece).within(entry.mode_after).rate(problem.system.field)
+    progress = point.progress.failing(
+        (over, Status.MAX_EVENTS), (due & ~all_finite(entry.y_after), Status.UPDATE_NOT_FINITE)
+    )
+    window, jumped = clock.window(after.piece), entry.y_after
+    if problem.constraints is not None:
+        goes_on = due & ~entry.stops(problem)
+        y, mode, status, far = consistent(problem, window, point.s, jumped, entry.mode_after)
+        entry = select(goes_on, entry._replace(y_after=y, mode_after=mode), entry)
+        progress, jumped = progress.failing_with(goes_on * status), select(goes_on, far, jumped)
+
+    y, rate = entry.y_after, window.within(entry.mode_after).rate(velocities(problem.system.field))
     slope = rate(point.s, y)
     if position.signs is not None:
         values, slopes = jax.vmap(lambda y: _conditions_and_slopes(problem, point.s, y, slope))(
-            jnp.stack([point.y, y])
+            jnp.stack([point.y, jumped])
         )
         fresh = first_signs(values[1], slopes[1], clock.whole.time(point.s), clock.span)
         fired = is_event & (jnp.arange(len(fresh.side)) == entry.which)
-        after = after._replace(
-            stopped=jnp.any(fired & jnp.array(problem.system.stops)),
-            signs=signs_after_update(position.signs, fresh, values, slopes[1], fired),
-            before=(point.s, y),
-        )
+        signs = signs_after_update(position.signs, fresh, values, slopes[1], fired)
+        if problem.constraints is not None:
+            left_at, _ = _conditions_and_slopes(problem, point.s, y, slope)
+            signs = signs._replace(offset=jnp.where(signs.side == 0, left_at, signs.offset))
+        after = after._replace(stopped=entry.stops(problem), signs=signs, before=(point.s, y))
 
-    progress = point.progress.failing(
-        (over, Status.MAX_EVENTS), (due & ~all_finite(y), Status.UPDATE_NOT_FINITE)
-    )
     memory = problem.forward.method.start(rate, point.s, y, slope)
     point = select(due, point._replace(y=y, memory=memory, mode=entry.mode_after), point)._replace(
         progress=progress
@@ -166,6 +177,10 @@ def _updated(problem: Problem, point: Point, position: Position, is_event: jax.A
     first = updated(Breakpoint.at(point, position, is_event))
     if point.mode is None:
         return first
-    entry = first._replace(mode_after=mode_after_update(problem, point, first.y_after))
+    mode = mode_after_update(problem, point.s, point.mode, point.y, first.y_after)
+    if problem.constraints is not None and problem.norm.has_tangents:
+        window = problem.clock.window(position.piece + ~is_event)
+        mode = consistent(problem, window, point.s, first.y_after, mode).mode
+    entry = first._replace(mode_after=mode)
     # The update of a tangent reads the field after it, whose mode is only now known.
     return updated(entry) if problem.norm.has_tangents else entry

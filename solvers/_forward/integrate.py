@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from adjoint._tracing.barrier import barrier
 from adjoint._tracing.loops import batched_together, blank_rows, loop, read, select, write_if
 
+from .._algebra.constraints import velocities
 from .._crossings.conditioning import Conditioning
+from .._crossings.consistency import consistent
 from .._crossings.modes import first_mode
 from .._crossings.step import take_step
 from .._crossings.surfaces import Position, Taken
@@ -111,15 +113,16 @@ def integrate(problem: Problem, y0: jax.Array, keep: bool, weighs: bool) -> tupl
 
 def starting_point(problem: Problem, y0: jax.Array, weighs: bool) -> tuple[Point, Position]:
     rules, s, piece = problem.forward, problem.clock.start, problem.start.first_piece()
-    mode = first_mode(problem, problem.clock.window(piece), y0)
-    rate = problem.clock.window(piece).within(mode).rate(problem.system.field)
+    window, given = problem.clock.window(piece), y0
+    y0, mode, status, _ = consistent(problem, window, s, y0, first_mode(problem, window, y0))
+    rate = window.within(mode).rate(velocities(problem.system.field))
     slope, h = rate(s, y0), problem.start.first_step
     if h is None:
         allowed = problem.norm.allowed(jnp.abs(y0))
         h = control.first_step(y0, slope, allowed, problem.clock.span, rules.method.order())
         h = problem.agreed(h, jax.lax.pmin)
-    progress = Progress.fresh(problem, problem.agreed(input_status(problem, y0, slope)))
-    point = first_point(problem, rate, s, y0, h, progress, mode, slope)
+    progress = Progress.fresh(problem, problem.agreed(input_status(problem, given, slope)))
+    point = first_point(problem, rate, s, y0, h, progress.failing_with(status), mode, slope)
     return point, first_position(problem, point, slope, weighs)
 
 

@@ -110,7 +110,8 @@ def error_per_unit_step(
     # Beside an implicit method the costate reads the state from these steps, and feels their error.
     allowed = allowed / (30 if problem.forward.method.implicit else 1) + 8 * eps * size
     leaves = [(start, stop) for start, stop in norm.leaves if stop <= norm.state_size]
-    return select(_can_shrink(problem, s, h), ratio(norm.state(trial.error), allowed, leaves), 0)
+    error = problem.of_differential(norm.state(trial.error))
+    return select(_can_shrink(problem, s, h), ratio(error, allowed, leaves), 0)
 
 
 def unexplained_change(
@@ -153,7 +154,7 @@ def unexplained_change(
         is_blurred = blur / 8 > problem.most_blur * speed + allowed - blur
         # A field's domain may end where a step does, but not within one.
         is_blurred |= ~jnp.isfinite(slopes[1] + slopes[2])
-        left = jnp.where(is_blurred, left + 100 * allowed, left)
+        left = problem.of_differential(jnp.where(is_blurred, left + 100 * allowed, left))
         if point.mismatch is not None:
             long_enough = h > 30 * problem.clock.rounding(end)
             allowed += 3 * select(long_enough, h, 0).astype(dtype) * point.mismatch[:size]

@@ -1,8 +1,10 @@
 """Rodas5P, a linearly implicit method: one Jacobian and one factorisation for each step.
 
-G. Steinebach, BIT Numer. Math. 63 (2023). With `W = 1 / (gamma h) - J`, stage `i` solves
+G. Steinebach, BIT Numer. Math. 63 (2023). With `W = M / (gamma h) - J`, stage `i` solves
 
-    W k_i = f(t + c_i h, y + sum of a_ij k_j) + sum of C_ij k_j / h + d_i h df/dt
+    W k_i = f(t + c_i h, y + sum of a_ij k_j) + M sum of C_ij k_j / h + d_i h df/dt
+
+The mass M is the identity, but for a zero in each algebraic row.
 """
 
 import dataclasses
@@ -18,11 +20,13 @@ from adjoint._tracing.loops import select
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import Constraints
+from .._algebra.jacobian import Jacobian
+from .._algebra.linear import Factored
+from .._algebra.pattern import Pattern, with_tangent
 from .._lax.reductions import greatest
 from .._problem.method import Rate, Trial
 from .explicit import Polynomial, combine
-from .linear import Factored, factor_banded, factor_dense
-from .sparsity import Pattern, with_tangent
 
 _GAMMA = 0.21193756319429014
 _NODES = [0, 0.6358126895828704, 0.4095798393397535, 0.9769306725060716, 0.4288403609558664,
@@ -80,6 +84,7 @@ _STAGES = (
 
 class Rosenbrock(Polynomial):
     pattern: Pattern | None = eqx.field(default=None, static=True)
+    constraints: Constraints | None = eqx.field(default=None, static=True)
     units: jax.Array | None = None
     """Those of each entry, for one step. Pivots are chosen by size, which depends on them."""
     implicit = True
@@ -94,7 +99,8 @@ class Rosenbrock(Polynomial):
         return dataclasses.replace(self, pattern=self.pattern and self.pattern.transposed)
 
     def for_tangent(self, more: int) -> "Rosenbrock":
-        return dataclasses.replace(self, pattern=self.pattern and with_tangent(self.pattern, more))
+        pattern = self.pattern and with_tangent(self.pattern, more)
+        return Rosenbrock(pattern, self.constraints and self.constraints.with_tangent(more))
 
     def order(self) -> int:
         return 5
@@ -107,95 +113,69 @@ class Rosenbrock(Polynomial):
 
     def step(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array, memory: PyTree) -> Trial:
         h = select(s1 == s0, 1, s1 - s0).astype(y.dtype)
-        in_time, _, factored, outside = self._linearised(rate, s0, y, h)
-        stages = _stages(rate, s0, s1, y, in_time, factored.solve)
-        slopes = _slopes(stages, h)
+        jacobian = Jacobian.of(rate, s0, y, self.pattern)
+        stages = self._stages(rate, s0, s1, y, jacobian.in_time, self._factored(jacobian, h).solve)
+        slopes, outside = _slopes(stages, h), jacobian.misses_an_entry
         error = jnp.maximum(jnp.abs(stages[-2]), jnp.abs(stages[-1]))
         y1 = y + combine(_WEIGHTS, stages[:-1])
         return Trial(y1, error, (y, slopes), None, jnp.bool_(False), jnp.bool_(True), outside)
 
     def curve_of(self, rate: Rate, s0: jax.Array, s1: jax.Array, y: jax.Array) -> PyTree:
-        h = (s1 - s0).astype(y.dtype)
-        in_time, multiply, factored, _ = self._linearised(rate, s0, y, h)
+        h, jacobian = (s1 - s0).astype(y.dtype), Jacobian.of(rate, s0, y, self.pattern)
+        factored = self._factored(jacobian, h)
+
+        def multiply(x: jax.Array) -> jax.Array:
+            if self.pattern is None:
+                change = jnp.sum(jacobian.products * x[:, None], axis=0)
+            else:
+                change = jax.jvp(lambda y: rate(s0, y), (y,), (x,))[1]
+            return self._times_mass(x) / (_GAMMA * h) - change
 
         def solve(b: jax.Array) -> jax.Array:
             solvers = (lambda _, b, own=own: own(b) for own in factored)
             return jax.lax.custom_linear_solve(multiply, b, *solvers)
 
-        return y, _slopes(_stages(rate, s0, s1, y, in_time, solve), h)
+        return y, _slopes(self._stages(rate, s0, s1, y, jacobian.in_time, solve), h)
 
-    def _linearised(
-        self, rate: Rate, s: jax.Array, y: jax.Array, h: jax.Array
-    ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array], Factored, jax.Array | None]:
-        """df/dt, the product with W, its factors, and whether the pattern misses an entry."""
-        pattern, shift = self.pattern, 1 / (_GAMMA * h)
-        if pattern is None:
-            seeds = jnp.eye(len(y), dtype=y.dtype)
-        else:
-            probe = np.random.default_rng(0).uniform(1, 2, len(y))
-            colours = np.arange(pattern.colours.max() + 1)[:, None] == pattern.colours[None]
-            seeds = jnp.asarray(np.vstack([colours, probe]), y.dtype)
-        directions = (
-            np.eye(1, len(seeds) + 1, len(seeds), s.dtype)[0],
-            jnp.pad(seeds, [(0, 1), (0, 0)]),
+    def _times_mass(self, x: jax.Array) -> jax.Array:
+        return x if self.constraints is None else self.constraints.of_differential(x)
+
+    def _factored(self, jacobian: Jacobian, h: jax.Array) -> Factored:
+        shift = 1 / (_GAMMA * h)
+        if self.constraints is None:
+            return jacobian.shifted(shift, self.units)
+        return jacobian.factored(self._times_mass(shift), self.units)
+
+    def _stages(
+        self,
+        rate: Rate,
+        s0: jax.Array,
+        s1: jax.Array,
+        y: jax.Array,
+        in_time: jax.Array,
+        solve: Callable[[jax.Array], jax.Array],
+    ) -> jax.Array:
+        h = select(s1 == s0, 1, s1 - s0).astype(y.dtype)
+
+        def stage(stages: jax.Array, given: PyTree) -> tuple[jax.Array, None]:
+            j, node, time_weight, of_state, of_slope = given
+            slope = rate(s0 + node * (s1 - s0), y + combine(of_state, stages))
+            earlier = self._times_mass(combine(of_slope, stages))
+            found = solve(slope + earlier / h + time_weight * h * in_time)
+            return jax.lax.dynamic_update_index_in_dim(stages, found, j, 0), None
+
+        count = len(_STAGES[0])
+        rows = (
+            np.arange(count, dtype=np.int32),
+            _STAGES[0].astype(s0.dtype),
+            *(x.astype(y.dtype) for x in _STAGES[1:]),
         )
-        found = jax.vmap(lambda *dots: jax.jvp(rate, (s, y), dots)[1])(
-            *vary(directions, varying_axes(y))
-        )
-        products, in_time = found[:-1], found[-1]
-        if pattern is None:
-            matrix = shift * seeds - products.T
-            factored = factor_dense(jax.lax.stop_gradient(matrix), self.units)
-            return in_time, lambda x: jnp.sum(matrix * x[None], axis=1), factored, None
-
-        def multiply(x: jax.Array) -> jax.Array:
-            return shift * x - jax.jvp(lambda y: rate(s, y), (y,), (x,))[1]
-
-        entries = jnp.append(jax.lax.stop_gradient(products[:-1]), jnp.zeros(1, y.dtype))
-        is_diagonal = np.eye(1, 2 * pattern.width + 1, pattern.width, y.dtype)
-        factored = factor_banded(pattern, shift * is_diagonal - entries[pattern.borders])
-        return in_time, multiply, factored, _misses_an_entry(pattern, products, probe)
+        blank = vary(jnp.zeros((count, len(y)), y.dtype), varying_axes(y))
+        return jax.lax.scan(stage, blank, rows)[0]
 
     def interpolation_weights(self, theta: jax.Array) -> jax.Array:
         rest = theta * (1 - theta)
         return jnp.stack([theta, rest, rest * theta, rest * theta**2])
-
-
-def _misses_an_entry(pattern: Pattern, products: jax.Array, probe: np.ndarray) -> jax.Array:
-    """The last of the products is with `probe`, and should follow from the colours'."""
-    rows, columns = pattern.matrix.nonzero()
-    weights = np.zeros((len(products) - 1, pattern.size), products.dtype)
-    weights[pattern.colours[columns], rows] = probe[columns]
-    terms = weights * products[:-1]
-    limit = 1e3 * float(jnp.finfo(products.dtype).eps) * jnp.max(jnp.abs(products))
-    return jnp.any(
-        jnp.abs(terms.sum(axis=0) - products[-1]) > limit + 1e-3 * jnp.abs(terms).sum(axis=0)
-    )
-
-
-def _stages(
-    rate: Rate,
-    s0: jax.Array,
-    s1: jax.Array,
-    y: jax.Array,
-    in_time: jax.Array,
-    solve: Callable[[jax.Array], jax.Array],
-) -> jax.Array:
-    h = select(s1 == s0, 1, s1 - s0).astype(y.dtype)
-
-    def stage(stages: jax.Array, given: PyTree) -> tuple[jax.Array, None]:
-        j, node, time_weight, of_state, of_slope = given
-        slope = rate(s0 + node * (s1 - s0), y + combine(of_state, stages))
-        found = solve(slope + combine(of_slope, stages) / h + time_weight * h * in_time)
-        return jax.lax.dynamic_update_index_in_dim(stages, found, j, 0), None
-
-    count = len(_STAGES[0])
-    rows = (
-        np.arange(count, dtype=np.int32),
-        _STAGES[0].astype(s0.dtype),
-        *(x.astype(y.dtype) for x in _STAGES[1:]),
-    )
-    return jax.lax.scan(stage, vary(jnp.zeros((count, len(y)), y.dtype), varying_axes(y)), rows)[0]
 
 
 def _slopes(stages: jax.Array, h: jax.Array) -> jax.Array:

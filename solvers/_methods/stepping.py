@@ -47,6 +47,9 @@ class Progress(NamedTuple):
     def failing(self, *checks: tuple[jax.Array | bool, Status]) -> "Progress":
         return self._replace(status=first_failure(self.status, *checks))
 
+    def failing_with(self, status: jax.Array) -> "Progress":
+        return self._replace(status=select(self.status == 0, status, self.status))
+
     def report(self, problem: Problem, s: jax.Array, evaluations: jax.Array) -> Report:
         """Of a pass that ended at `s`."""
         t, ts = problem.clock.whole.time(s), problem.start.ts
@@ -143,7 +146,9 @@ def attempt(problem: Problem, window: Window, point: Point, limit: jax.Array) ->
     if has_layers and isinstance(method, Explicit):
         trial = trial._replace(error=with_defect(problem, rate, point.s, end, trial))
     elif has_layers and method.implicit:
-        trial = unstuck(rate, point.s, end, point.y, trial)
+        trial = unstuck(
+            lambda s, y: problem.of_differential(rate(s, y)), point.s, end, point.y, trial
+        )
     error = problem.norm.of_step(point.y, trial, point.peak, end - point.s, problem.clock.span)
     error *= problem.strictness(end - point.s)
     if has_layers and problem.system.field.primal.structure.state_functions:

@@ -129,18 +129,21 @@ class Flattening:
         """A scalar tolerance as it is, or one given leaf by leaf as a vector."""
         if _is_number(tolerance) and np.ndim(tolerance) == 0:
             return jnp.asarray(tolerance, self.dtype)
+        leaves = self.for_each_leaf(tolerance, name)
+        pairs = zip(leaves, self.dtypes, strict=True)
+        parts = [jnp.tile(x.ravel(), 1 + _is_complex(dtype)) for x, dtype in pairs]
+        return jnp.concatenate([part.astype(self.dtype) for part in parts])
+
+    def for_each_leaf(self, given: PyTree, name: str, xp: Any = jnp) -> list[PyTree]:
+        """Numbers or arrays for the state's subtrees, broadcast to the shapes of its leaves."""
         template = self.structure.unflatten([0] * len(self.constants))
         try:
-            leaves = jax.tree.leaves(jax.tree.broadcast(tolerance, template))
-            given = [x for x, c in zip(leaves, self.constants, strict=True) if c is None]
-            parts = [
-                jnp.tile(jnp.broadcast_to(x, shape).ravel(), 1 + _is_complex(dtype))
-                for x, shape, dtype in zip(given, self.shapes, self.dtypes, strict=True)
-            ]
+            leaves = jax.tree.leaves(jax.tree.broadcast(given, template))
+            own = [x for x, c in zip(leaves, self.constants, strict=True) if c is None]
+            return [xp.broadcast_to(x, shape) for x, shape in zip(own, self.shapes, strict=True)]
         except (ValueError, TypeError) as error:
             raise ValueError(
-                f"{name} is {tolerance!r}, which does not fit a state with the structure "
+                f"{name} is {given!r}, which does not fit a state with the structure "
                 f"{self.structure} and the shapes {list(self.shapes)}. Give a scalar, or a "
                 "scalar or array for each leaf."
             ) from error
-        return jnp.concatenate([part.astype(self.dtype) for part in parts])

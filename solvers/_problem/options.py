@@ -23,8 +23,8 @@ Entries = tuple[int, bytes, bytes]
 
 
 class PerSample(eqx.Module):
-    """With `batch=True`, marks a subtree of `args`, or the times of `Jumps`, whose arrays lead with
-    the batch axis. The functions see one sample's part of it, with no mark."""
+    """With `batch=True`, marks a subtree of `args`, the times of `Jumps` or the `mass`, whose arrays
+    lead with the batch axis. The functions see one sample's part of it, with no mark."""
 
     tree: PyTree
 
@@ -46,7 +46,7 @@ def marked_leaves(tree: PyTree) -> PyTree:
     return jax.tree.map(flags, tree, is_leaf=is_per_sample)
 
 
-def _entries_of(sparsity: PyTree) -> Entries | None:
+def entries_of(sparsity: PyTree) -> PyTree:
     if sparsity is None or (isinstance(sparsity, tuple) and isinstance(sparsity[-1], bytes)):
         return sparsity
     if isinstance(sparsity, jax.core.Tracer):
@@ -185,6 +185,6 @@ class Options(eqx.Module):
     seminorm: bool = eqx.field(default=False, static=True)
     switches: bool = eqx.field(default=True, static=True)
     probe: BackwardProbe | None = None
-    sparsity: Entries | None = eqx.field(default=None, static=True, converter=_entries_of)
+    sparsity: Entries | None = eqx.field(default=None, static=True, converter=entries_of)
     progress: bool = eqx.field(default=False, static=True)
     backend: Literal["auto", "native", "xla"] = eqx.field(default="auto", static=True)

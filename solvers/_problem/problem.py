@@ -12,6 +12,7 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.settings import JaxSettings
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import Constraints
 from .._switches.field import Cells, Slope
 from .._switches.search import Switches
 from .clock import Clock
@@ -71,6 +72,8 @@ class System(eqx.Module):
     stops: tuple[bool, ...] = eqx.field(default=(), static=True)
     observe: Observer | None = None
     noise: Noise | None = None
+    extend: Callable[[jax.Array], jax.Array] | None = None
+    """From the user's state to the vector, if a mass makes that longer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,6 +208,16 @@ class Problem(eqx.Module):
     @property
     def switches(self) -> Switches:
         return self.system.field.primal.switches
+
+    @property
+    def constraints(self) -> Constraints | None:
+        return self.system.field.constraints
+
+    def of_differential(self, x: jax.Array) -> jax.Array:
+        """With zero for each algebraic entry. It may lack the vector's last tangents."""
+        return (
+            x if self.constraints is None else jnp.where(self.constraints.algebraic[: len(x)], 0, x)
+        )
 
     @property
     def has_events(self) -> bool:

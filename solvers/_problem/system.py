@@ -17,6 +17,7 @@ from adjoint._trees import PyTree
 
 from .._switches.field import Field
 from .flattening import Flattening
+from .matrices import MassForm
 from .noise import Diffusion
 from .options import Event, Jumps, PerSample, is_per_sample, marked_leaves, unmarked
 from .problem import Instant, Save, System
@@ -76,6 +77,8 @@ class Functions(NamedTuple):
     observe: Callable[..., PyTree] | None = None
     diffusion: Diffusion | None = None
     name: str = "f"
+    mass: PyTree = None
+    mass_form: MassForm | None = None
 
 
 def trace_system(
@@ -110,13 +113,15 @@ def _trace(
 ) -> tuple[System, Flattening | None]:
     """`axes` are those along which the solve varies, inside `jax.shard_map`."""
     f, args, jumps, events, observe, *_ = given
-    args = vary(args, axes)
+    args, form, size = vary(args, axes), given.mass_form, sum(flattening.sizes)
+    equations = form and form.equations(given.mass)
+    is_extended = form is not None and form.is_extended
 
     def like(shape: tuple[int, ...], dtype: DTypeLike) -> PyTree:
         return vary(jnp.zeros(shape, dtype), axes)
 
     def traced(fn: Callable[..., jax.Array], *more: Any) -> Hoisted:
-        inputs = like((), time_dtype), like((sum(flattening.sizes),), flattening.dtype), *more
+        inputs = like((), time_dtype), like((size << is_extended,), flattening.dtype), *more
         return vary_captured(hoist(lambda *x: vary(fn(*x), axes), *inputs), axes, *inputs)
 
     def call(fn: Callable[..., PyTree], t: jax.Array, y: jax.Array, *more: jax.Array) -> PyTree:
@@ -124,9 +129,14 @@ def _trace(
         with caller.restored():
             return fn(t, state, args, *more)
 
+    def slope(t: jax.Array, y: jax.Array) -> jax.Array:
+        found = flattening.flatten_result(call(f, t, y), given.name)
+        return found if equations is None else equations.field(found, y)
+
     def of_state(fn: PyTree, name: str, *more: Any) -> PyTree:
         def flat(t: jax.Array, y: jax.Array, *more: Any) -> jax.Array:
-            return flattening.flatten_result(call(fn, t, y, *more), name)
+            found = flattening.flatten_result(call(fn, t, y, *more), name)
+            return found if equations is None else equations.extended(found)
 
         return None if fn is None else traced(flat, *more)
 
@@ -160,7 +170,9 @@ def _trace(
         parts["observe"] = _Observe(traced(observed))
     if given.diffusion is not None:
         parts["noise"] = given.diffusion.traced(call, traced, like, flattening)
-    field = Field.of(of_state(f, given.name), switches)
+    if equations is not None and is_extended:
+        parts["extend"] = hoist(equations.extended, like((size,), flattening.dtype))
+    field = Field.of(traced(slope), switches, form and form.constraints)
     return System(field, **parts), next(iter(flattenings), None)
 
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from adjoint._tracing.loops import loop, read, select
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import velocity
 from .field import Field
 from .locked import Locking
 
@@ -66,6 +67,14 @@ def over_flips(field: Field, y: jax.Array, whole: Flip, add: Callable, total: To
     return loop(lambda carry: jnp.any(carry[0] != whole.after), flip_next, (whole.before, total))[1]
 
 
+def _within(field: Field, t: jax.Array, y: jax.Array, cells: jax.Array) -> jax.Array:
+    """With the algebraic entries that it has in those cells, or NaN if it has none."""
+    if field.constraints is None:
+        return y
+    y, verdict = field.consistent(t, y, cells)
+    return y * select(jnp.stack(verdict).any(), jnp.nan, jnp.ones((), y.dtype))
+
+
 @functools.singledispatch
 def boundary_term(
     field: object, t: jax.Array, y: jax.Array, flip: Flip, order: int, offsets: PyTree = None
@@ -85,13 +94,17 @@ def boundary_term(
         return jnp.where(flip.last > first, margins[1], margins[0])
 
     fixed, at, start = jax.lax.stop_gradient((field, t, y))
-    _, speeds = jax.jvp(
+    gaps, speeds = jax.jvp(
         lambda t, y: crossed(fixed.read(t, y, Locking(first)).margins),
         (at, start),
-        (jnp.ones_like(t), fixed(flip.t_before, start, first)),
+        (jnp.ones_like(t), velocity(fixed, flip.t_before, start, first)),
     )
     # A switch whose own margin stands still was moved by another, and keeps that one's time.
     moving = (flip.last != first) & jnp.isfinite(speeds) & (speeds != 0)
+    if field.constraints is not None:
+        # So does one that an algebraic entry has jumped across.
+        waits, moment = jnp.abs(gaps / speeds), 64 * jnp.abs(flip.t_after - flip.t_before)
+        moving &= waits <= 1e3 * jnp.min(jnp.where(moving, waits, jnp.inf)) + moment
     entry = select(read(moving, flip.entry), flip.entry, jnp.argmax(moving).astype(jnp.int32))
     speed = read(speeds, entry)
 
@@ -104,13 +117,14 @@ def boundary_term(
     level = jax.lax.stop_gradient(gap)
     delay = select(slowness == 0, 0, (level - gap) * slowness)
     if order == 1:
-        jump = fixed(flip.t_before, start, before) - fixed(flip.t_after, start, after)
-        return jump * delay.astype(y.dtype)
+        sides = (flip.t_before, before), (flip.t_after, after)
+        old, new = (fixed(at, _within(fixed, at, start, cells), cells) for at, cells in sides)
+        return (old - new) * delay.astype(y.dtype)
 
     def flow(cells: jax.Array, t: jax.Array, y: jax.Array, h: jax.Array) -> jax.Array:
         """The change over a step of the midpoint rule, which is right to second order."""
-        half = (h / 2).astype(y.dtype)
-        return 2 * half * field(t + h / 2, y + half * field(t, y, cells), cells)
+        half, y = (h / 2).astype(y.dtype), _within(field, t, y, cells)
+        return 2 * half * velocity(field, t + h / 2, y + half * velocity(field, t, y, cells), cells)
 
     shifted = y + flow(first, flip.t_before, y, delay)
     delay += select(slowness == 0, 0, (level - margin(t + delay, shifted)) * slowness)

@@ -14,6 +14,7 @@ from adjoint._tracing.closures import Hoisted
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import Constraints, Verdict, solve_constraints, tied
 from .._lax.reductions import every, rms
 from .graph import Node, array_type
 from .locked import Evaluation, Locking, Lookup, Reading, is_of_state
@@ -49,6 +50,12 @@ class Slope(Protocol):
     @property
     def primal(self) -> "Field": ...
 
+    @property
+    def constraints(self) -> Constraints | None: ...
+
+    def consistent(self, t: jax.Array, y: jax.Array, cells: Cells) -> tuple[jax.Array, Verdict]:
+        """`y`, with its algebraic entries solved for."""
+
 
 class Field(eqx.Module):
     """`(t, y, cells) -> y'`. Its other methods take a state with or without its tangents."""
@@ -56,12 +63,16 @@ class Field(eqx.Module):
     parameters: tuple[jax.Array | None, ...]
     tables: tuple[jax.Array, ...]
     structure: Structure = eqx.field(static=True)
+    constraints: Constraints | None = eqx.field(default=None, static=True)
+    """In their rows it gives a residual, and no slope."""
 
     @classmethod
-    def of(cls, fn: Hoisted, finds_switches: bool) -> "Field":
+    def of(
+        cls, fn: Hoisted, finds_switches: bool, constraints: Constraints | None = None
+    ) -> "Field":
         whole, structure = analysed(fn.traced, finds_switches)
         if not structure.lookups:
-            return cls(fn.captured, (), structure)
+            return cls(fn.captured, (), structure, constraints)
         # Tables that the field computes from its parameters are computed once, here.
         graph, count = structure.switches.graph, len(fn.captured)
         making = whole._replace(outputs=graph.inputs[count:-2])
@@ -73,11 +84,11 @@ class Field(eqx.Module):
         parameters = [
             x if n in used else None for x, n in zip(fn.captured, graph.inputs, strict=False)
         ]
-        return cls(tuple(parameters), tuple(map(jnp.asarray, tables)), structure)
+        return cls(tuple(parameters), tuple(map(jnp.asarray, tables)), structure, constraints)
 
     def with_kinks(self) -> "Field":
         """This field, locking also the switches that only second derivatives feel."""
-        return Field(self.parameters, self.tables, with_kinks(self.structure))
+        return Field(self.parameters, self.tables, with_kinks(self.structure), self.constraints)
 
     @property
     def primal(self) -> "Field":
@@ -142,6 +153,11 @@ class Field(eqx.Module):
         if not (self.switches.size or self.switches.graph.is_rewritten):
             return jax.core.eval_jaxpr(self.structure.traced.jaxpr, self.parameters, t, y)[0]
         return _evaluate(self, t, y, cells, offsets)
+
+    def consistent(self, t: jax.Array, y: jax.Array, cells: Cells) -> tuple[jax.Array, Verdict]:
+        assert self.constraints is not None
+        found, verdict = solve_constraints(self, t, y, cells)
+        return tied(self, t, jnp.where(self.constraints.algebraic, found, y), cells), verdict
 
     def read(
         self, t: jax.Array, y: jax.Array, locking: Locking, moving: Moving = "none"

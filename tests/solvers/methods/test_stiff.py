@@ -9,7 +9,7 @@ from jax.scipy.linalg import expm
 from numpy.testing import assert_allclose
 
 from adjoint.solvers import Event, Jumps, Options, SolveError, solve
-from adjoint.solvers._methods.linear import factor_dense
+from adjoint.solvers._algebra.linear import factor_dense
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-12, "method": "stiff"}
 

@@ -7,9 +7,6 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from .._problem.flattening import Flattening
-from .._problem.options import Entries
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pattern:
@@ -56,29 +53,20 @@ class Pattern:
         back = np.arange(self.size)[:, None] + np.arange(-self.width, 1)[None]
         own, earlier = np.broadcast_arrays(self.order[:, None], self.order[back.clip(0)])
         rows, columns = np.hstack([own, earlier[:, :-1]]), np.hstack([earlier, own[:, :-1]])
-        is_entry = self.matrix[rows.ravel(), columns.ravel()].reshape(rows.shape)
-        is_entry &= np.hstack([back, back[:, :-1]]) >= 0
+        return self._places(rows, columns, np.hstack([back, back[:, :-1]]) >= 0)
+
+    @functools.cached_property
+    def band(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the places of its entries within the band, and their columns."""
+        near = np.argsort(self.order)[:, None] + np.arange(-self.width, self.width + 1)[None]
+        columns = self.order[near.clip(0, self.size - 1)]
+        rows = np.broadcast_to(np.arange(self.size)[:, None], near.shape)
+        return self._places(rows, columns, (near >= 0) & (near < self.size)), columns
+
+    def _places(self, rows: np.ndarray, columns: np.ndarray, inside: np.ndarray) -> np.ndarray:
+        is_entry = inside & self.matrix[rows.ravel(), columns.ravel()].reshape(rows.shape)
         blank = (self.colours.max() + 1) * self.size
         return np.where(is_entry, self.colours[columns] * self.size + rows, blank).astype(np.int32)
-
-
-@functools.lru_cache(maxsize=16)
-def pattern_of(entries: Entries, flattening: Flattening) -> Pattern:
-    """Over the real vector, where the user's is over the state's entries, complex or not."""
-    size, rows, columns = entries[0], *(np.frombuffer(x, np.int64) for x in entries[1:])
-    counts = [int(np.prod(shape)) for shape in flattening.shapes]
-    if size != sum(counts):
-        raise ValueError(
-            f"sparsity is {size} by {size}, but the state has {sum(counts)} entries. Give it a row "
-            "and a column for each, with the leaves flattened in order."
-        )
-    given = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
-    given += scipy.sparse.eye_array(size, dtype=bool)
-    leaves = np.split(np.arange(size), np.cumsum(counts)[:-1])
-    places = np.concatenate(
-        [np.resize(own, n) for own, n in zip(leaves, flattening.sizes, strict=True)]
-    )
-    return Pattern(given.tocsr()[places][:, places])
 
 
 @functools.lru_cache(maxsize=16)

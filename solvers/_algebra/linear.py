@@ -1,4 +1,4 @@
-"""Solves `(shift - J) x = b` for an implicit step: small, dense or banded."""
+"""LU factors, of a small, a dense or a banded matrix."""
 
 import functools
 from collections.abc import Callable
@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 
+from adjoint._tracing.loops import read
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from .._lax.one_kernel import in_one_kernel
 from .._lax.tuning import tuning
-from .sparsity import Pattern
+from .pattern import Pattern
 
 
 class Factored(NamedTuple):
@@ -108,3 +109,58 @@ def _substitute_band(
     blank = vary(jnp.zeros(lower.shape[1], b.dtype), varying_axes(b))
     b = jax.lax.scan(down, blank, (b[orders[0]], lower))[1] / diagonal
     return jax.lax.scan(up, blank, (b, upper), reverse=True)[1][orders[1]]
+
+
+def factor_banded_with_pivots(pattern: Pattern, rows: jax.Array) -> Factored:
+    """From the matrix's entries at `pattern.band`. A constraint's diagonal entry may be zero however
+    short the step. Exchanging rows doubles the width of U, and the work."""
+    orders = pattern.order.astype(np.int32), np.argsort(pattern.order).astype(np.int32)
+    factors = in_one_kernel(_eliminate_with_pivots, rows[orders[0]])
+
+    def transposed(b: jax.Array, *given: PyTree) -> jax.Array:
+        return jax.vjp(lambda x: _substitute_with_pivots(x, *given), b)[1](b)[0]
+
+    return Factored(
+        lambda b: in_one_kernel(_substitute_with_pivots, b, factors, orders),
+        lambda b: in_one_kernel(transposed, b, factors, orders),
+    )
+
+
+def _pivot_and_rest(x: jax.Array, pivot: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """That row, and the others with the first in its place."""
+    is_moved = jax.lax.broadcasted_iota(jnp.int32, x[1:].shape, 0) + 1 == pivot
+    return read(x, pivot), jnp.where(is_moved, x[:1], x[1:])
+
+
+def _eliminate_with_pivots(rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rows of U, the columns of L and the pivots. Rows of the identity come before the matrix
+    and after it, so that the window is always full."""
+    width = rows.shape[1] // 2
+
+    def step(window: jax.Array, row: jax.Array) -> tuple[jax.Array, PyTree]:
+        window = jnp.concatenate([window, row[None]])
+        pivot = jnp.argmax(jnp.abs(window[:, 0])).astype(jnp.int32)
+        top, rest = _pivot_and_rest(window, pivot)
+        column = rest[:, 0] / top[0]
+        rest = rest[:, 1:] - column[:, None] * top[None, 1:]
+        return jnp.pad(rest, [(0, 0), (0, 1)]), (top, column, pivot)
+
+    unit = np.eye(1, 2 * width + 1, width, rows.dtype).repeat(width, axis=0)
+    start = vary(jnp.eye(width, 2 * width + 1, dtype=rows.dtype), varying_axes(rows))
+    return jax.lax.scan(step, start, jnp.concatenate([rows, unit]))[1]
+
+
+def _substitute_with_pivots(b: jax.Array, factors: PyTree, orders: PyTree) -> jax.Array:
+    (upper, lower, pivots), width = factors, factors[1].shape[1]
+
+    def down(pending: jax.Array, given: PyTree) -> tuple[jax.Array, jax.Array]:
+        x, rest = _pivot_and_rest(jnp.append(pending, given[0]), given[2])
+        return rest - given[1] * x, x
+
+    def up(later: jax.Array, given: PyTree) -> tuple[jax.Array, jax.Array]:
+        x = (given[0] - jnp.sum(given[1][1:] * later)) / given[1][0]
+        return jnp.concatenate([x[None], later[:-1]]), x
+
+    blank = vary(jnp.zeros(2 * width, b.dtype), varying_axes(b))
+    b = jax.lax.scan(down, blank[:width], (jnp.pad(b[orders[0]], (0, width)), lower, pivots))[1]
+    return jax.lax.scan(up, blank, (b[width:], upper[width:]), reverse=True)[1][orders[1]]

@@ -1,0 +1,1 @@
+"""Linear and nonlinear equations in the state: Jacobians, their factors, and constraints."""
