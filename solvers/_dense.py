@@ -6,15 +6,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from adjoint import sweep
 from adjoint._trees import PyTree
 
-from ._flow.segment import Flow
+from ._algebra.constraints import velocities
 from ._forward.tape import StepBuffer
 from ._problem.clock import Window, make_clock
 from ._problem.method import Method
 from ._problem.options import unmarked
 from ._problem.problem import Problem
+from ._run import run
 
 
 class Dense(eqx.Module):
@@ -105,14 +105,14 @@ def _following_inputs_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array,
             start=start._replace(ts=ts, clock=clock),
             settings=dataclasses.replace(problem.settings, dense=0),
         )
-        _, (values, _) = sweep(Flow(problem), y0, gradient="forward")
+        values, _ = run(problem, y0, "forward")
         return values.ys[1:-1][jnp.argsort(order)]
 
     ys = _following_inputs(*primals)
     dot, ((_, slopes, going), problem, _, t) = jnp.zeros_like(ys), primals
     if tangents[3] is not None:
         # The slopes are the interpolant's, and their own derivatives the field's.
-        field = jnp.where(going[:, None], jax.vmap(problem.system.field)(t, ys), 0)
+        field = jnp.where(going[:, None], jax.vmap(velocities(problem.system.field))(t, ys), 0)
         dot = (slopes + (field - jax.lax.stop_gradient(field))) * tangents[3].astype(ys.dtype)[
             :, None
         ]

@@ -73,6 +73,13 @@ class Flattening:
     def bounds(self) -> tuple[tuple[int, int], ...]:
         return tuple(itertools.pairwise([0, *itertools.accumulate(self.sizes)]))
 
+    @property
+    def entries(self) -> np.ndarray:
+        """For each place in the vector, the number of the state's entry that it is a part of."""
+        counts = list(map(math.prod, self.shapes))
+        leaves = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
+        return np.concatenate([np.resize(x, n) for x, n in zip(leaves, self.sizes, strict=True)])
+
     def flatten(self, state: PyTree, batch: bool = False) -> jax.Array:
         numbers = [jnp.asarray(leaf) for leaf in jax.tree.leaves(state) if _is_number(leaf)]
         parts = []
@@ -95,7 +102,7 @@ class Flattening:
             [next(remaining) if constant is None else constant for constant in self.constants]
         )
 
-    def flatten_result(self, result: PyTree, name: str) -> jax.Array:
+    def flatten_result(self, result: PyTree, name: str, hint: str = "") -> jax.Array:
         """`flatten`, for what the user's function `name` returned in the form of the state."""
         found, structure = jax.tree.flatten_with_path(result)
         numbers = [(path, leaf) for path, leaf in found if _is_number(leaf)]
@@ -109,7 +116,7 @@ class Flattening:
             if np.shape(leaf) != shape:
                 raise ValueError(
                     f"{name} returned the shape {np.shape(leaf)}{at}, but the state has the "
-                    f"shape {shape} there. Return the state's shape."
+                    f"shape {shape} there. Return the state's shape.{hint}"
                 )
             if _is_complex(_dtype(leaf)) and not _is_complex(dtype):
                 raise TypeError(
@@ -122,18 +129,21 @@ class Flattening:
         """A scalar tolerance as it is, or one given leaf by leaf as a vector."""
         if _is_number(tolerance) and np.ndim(tolerance) == 0:
             return jnp.asarray(tolerance, self.dtype)
+        leaves = self.for_each_leaf(tolerance, name)
+        pairs = zip(leaves, self.dtypes, strict=True)
+        parts = [jnp.tile(x.ravel(), 1 + _is_complex(dtype)) for x, dtype in pairs]
+        return jnp.concatenate([part.astype(self.dtype) for part in parts])
+
+    def for_each_leaf(self, given: PyTree, name: str, xp: Any = jnp) -> list[PyTree]:
+        """Numbers or arrays for the state's subtrees, broadcast to the shapes of its leaves."""
         template = self.structure.unflatten([0] * len(self.constants))
         try:
-            leaves = jax.tree.leaves(jax.tree.broadcast(tolerance, template))
-            given = [x for x, c in zip(leaves, self.constants, strict=True) if c is None]
-            parts = [
-                jnp.tile(jnp.broadcast_to(x, shape).ravel(), 1 + _is_complex(dtype))
-                for x, shape, dtype in zip(given, self.shapes, self.dtypes, strict=True)
-            ]
+            leaves = jax.tree.leaves(jax.tree.broadcast(given, template))
+            own = [x for x, c in zip(leaves, self.constants, strict=True) if c is None]
+            return [xp.broadcast_to(x, shape) for x, shape in zip(own, self.shapes, strict=True)]
         except (ValueError, TypeError) as error:
             raise ValueError(
-                f"{name} is {tolerance!r}, which does not fit a state with the structure "
+                f"{name} is {given!r}, which does not fit a state with the structure "
                 f"{self.structure} and the shapes {list(self.shapes)}. Give a scalar, or a "
                 "scalar or array for each leaf."
             ) from error
-        return jnp.concatenate([part.astype(self.dtype) for part in parts])

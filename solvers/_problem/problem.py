@@ -12,10 +12,12 @@ from adjoint._tracing.barrier import barrier
 from adjoint._tracing.settings import JaxSettings
 from adjoint._trees import PyTree
 
+from .._algebra.constraints import Constraints
 from .._switches.field import Cells, Slope
 from .._switches.search import Switches
 from .clock import Clock
 from .method import Control, Method
+from .noise import Noise
 from .norm import Leaves, Norm
 from .options import marked_leaves, unmarked
 
@@ -69,6 +71,9 @@ class System(eqx.Module):
     directions: tuple[int, ...] = eqx.field(default=(), static=True)
     stops: tuple[bool, ...] = eqx.field(default=(), static=True)
     observe: Observer | None = None
+    noise: Noise | None = None
+    extend: Callable[[jax.Array], jax.Array] | None = None
+    """From the user's state to the vector, if a mass makes that longer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +92,8 @@ class Settings:
     anchors: int = 0
     replays: bool = False
     """Whether the solve may take more steps than the tape holds."""
+    marches: bool = False
+    """Whether `March` differentiates its fixed steps. `anchors` then counts single states."""
     progress: bool = False
     backend: str = "auto"
     backward_pass: Any = None
@@ -203,6 +210,16 @@ class Problem(eqx.Module):
         return self.system.field.primal.switches
 
     @property
+    def constraints(self) -> Constraints | None:
+        return self.system.field.constraints
+
+    def of_differential(self, x: jax.Array) -> jax.Array:
+        """With zero for each algebraic entry. It may lack the vector's last tangents."""
+        return (
+            x if self.constraints is None else jnp.where(self.constraints.algebraic[: len(x)], 0, x)
+        )
+
+    @property
     def has_events(self) -> bool:
         return self.system.conditions is not None
 
@@ -256,7 +273,11 @@ class Problem(eqx.Module):
         return jnp.sqrt(self.agreed(ratio**2, jax.lax.pmean)) if self.settings.split_over else ratio
 
     def per_sample(
-        self, fn: Callable[..., PyTree], *mapped: PyTree, out_axes: PyTree = 0
+        self,
+        fn: Callable[..., PyTree],
+        *mapped: PyTree,
+        in_axes: PyTree = None,
+        out_axes: PyTree = 0,
     ) -> PyTree:
         """`fn(problem, *mapped)`, for each sample if this is a batch."""
         if not self.settings.batch:
@@ -272,6 +293,9 @@ class Problem(eqx.Module):
         times = 0 if self.start.ts.ndim == 2 else None
         axes = Start._make([times, times, 0, 0, 0])
         mapped_one = jax.vmap(
-            one, (axes, 0, *[0] * len(mapped)), out_axes, axis_size=self.settings.samples
+            one,
+            (axes, 0, *(in_axes or [0] * len(mapped))),
+            out_axes,
+            axis_size=self.settings.samples,
         )
         return mapped_one(self.start, own, *mapped)
