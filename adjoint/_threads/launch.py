@@ -32,12 +32,19 @@ class Program:
     summed: tuple[bool, ...]
     job: Job
     x64: bool
+    _kernels: dict[tuple[bool, ...], Kernel] = dataclasses.field(default_factory=dict)
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         with jax.enable_x64(self.x64):
             return jaxpr_as_fun(self.traced)(*operands)
 
-    def kernel(self, mapped: Sequence[bool]) -> Kernel:
+    def kernel(self, mapped: tuple[bool, ...]) -> Kernel:
+        """It is kept, since each `jit` that holds this program lowers it again."""
+        if mapped not in self._kernels:
+            self._kernels[mapped] = self._translated(mapped)
+        return self._kernels[mapped]
+
+    def _translated(self, mapped: tuple[bool, ...]) -> Kernel:
         if (
             sum(x.size for x, own in zip(self.traced.out_avals, self.summed, strict=True) if own)
             > _MOST_SUMMED
@@ -87,7 +94,7 @@ def launch_of(platform: str, program: Program, levels: Sequence[Level]) -> tuple
     count = len(program.traced.in_avals)
     if not target.is_here():
         raise Untranslatable(f"is compiled for {target.name}, which this machine lacks")
-    kernel = program.kernel([any(level.mapped[k] for level in levels) for k in range(count)])
+    kernel = program.kernel(tuple(any(x.mapped[k] for x in levels) for k in range(count)))
     target.admit(job.trial, job.insisted)
     samples, room = math.prod(sizes), max(kernel.workspace_bytes, 16)
     slots = min(samples, target.most_slots, _MOST_BYTES_IN_ALL // room)

@@ -52,6 +52,13 @@ def test_a_kernel_is_built_once_for_any_number_of_samples(monkeypatch):
     assert fn(np.ones(0)).shape == (0,)
 
 
+def test_a_compiled_function_is_translated_once_for_all_its_callers(monkeypatch):
+    inner = jax.jit(by_kernel(lambda x: x * 1.5))
+    assert inner(2.0) == 3
+    monkeypatch.setattr(launch, "translate", lambda *_: pytest.fail("It was translated again."))
+    assert jax.jit(lambda x: inner(x) + 1)(2.0) == 4
+
+
 def test_a_thread_whose_memory_would_pass_the_limit_is_not_made():
     def long(k):
         return jax.lax.fori_loop(0, k, lambda j, x: x.at[j].set(1), jnp.zeros(2**18)).sum()
