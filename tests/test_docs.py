@@ -14,7 +14,6 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BRIEF = {"architecture.md", "backends.md", "saving.md"}
-LONG = pytest.mark.slow, pytest.mark.optimised
 BLOCK = re.compile(r"^( *)```(?:python3?|py)\b.*\n((?s:.*?))^\1```", re.MULTILINE)
 MISSING_EXTRA = re.compile(
     r"^ModuleNotFoundError: .*\b(torch|pennylane|qiskit|sympy|flax)\b.*\n\Z", re.M
@@ -48,7 +47,7 @@ def run(markdown, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=() if page.name in BRIEF else LONG)
+        pytest.param(page, id=page.name, marks=() if page.name in BRIEF else pytest.mark.slow)
         for page in PAGES
         if page != README and BLOCK.search(page.read_text(encoding="utf-8"))
     ],

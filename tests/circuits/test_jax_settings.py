@@ -10,15 +10,10 @@ import scipy.sparse
 
 from adjoint import circuits as qc
 from tests.circuits.random_inputs import BACKENDS, all_nan
+from tests.jax_settings import every_check
 
 X = np.array([[0.0, 1.0], [1.0, 0.0]])
 Z = qc.PauliSum([1.0], ["Z0"])
-SETTINGS = {
-    "disable_jit": jax.disable_jit,
-    "debug_nans": functools.partial(jax.debug_nans, True),
-    "debug_infs": functools.partial(jax.debug_infs, True),
-    "strict": functools.partial(jax.numpy_dtype_promotion, "strict"),
-}
 
 
 def z(x, backend="auto"):
@@ -27,11 +22,11 @@ def z(x, backend="auto"):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    "setting", [pytest.param("disable_jit", marks=pytest.mark.slow), *list(SETTINGS)[1:]]
+    "setting", [pytest.param(jax.disable_jit, marks=pytest.mark.slow), every_check]
 )
 def test_value_gradient_and_curvature(setting, backend):
     f = functools.partial(z, backend=backend)
-    with SETTINGS[setting]():
+    with setting():
         found = f(0.4), *jax.jvp(jax.grad(f), (0.4,), (1.0,))
     np.testing.assert_allclose(found, [np.cos(0.4), -np.sin(0.4), -np.cos(0.4)])
 
@@ -59,28 +54,17 @@ def everything(x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", ["strict", "all three"])
-def test_every_kind_of_gate_and_measurement(setting):
+def test_every_kind_of_gate_and_measurement():
     both, x = jax.value_and_grad(everything, has_aux=True), jnp.float64(0.4)
-    checks = setting != "strict"
     # With no jit, the checks see every intermediate value.
-    outer = SETTINGS["disable_jit" if checks else setting]
-    with outer(), jax.debug_nans(checks), jax.debug_infs(checks):
+    with jax.disable_jit(), every_check():
         found = both(x)
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, both(x))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, jax.jit(both)(x))
 
 
 def pulsed(a):
     drive = qc.Evolve([(lambda t, a: a * t, qc.PauliSum([1.0], ["X0"]))], 0.0, 1.0, a)
     return qc.expval(qc.Circuit(1, [drive]), Z)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("setting", ["debug_nans", "debug_infs", "strict"])
-def test_a_pulse_and_its_gradient(setting):
-    with SETTINGS[setting]():
-        found = jax.value_and_grad(pulsed)(0.4)
-    np.testing.assert_allclose(found, [np.cos(0.4), -np.sin(0.4)], rtol=1e-6)
 
 
 @pytest.mark.slow

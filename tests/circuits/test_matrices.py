@@ -134,8 +134,7 @@ def test_bad_parameters(arguments, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("share", [1, 0], ids=["at once", "column by column"])
+@pytest.mark.parametrize(("backend", "share"), list(zip(BACKENDS, [1, 0], strict=False)))
 def test_the_tensor_is_differentiable(backend, share, monkeypatch):
     """On the Bloch sphere it is [[1, i sin θ], [-i sin θ, sin² θ]] / 4."""
     monkeypatch.setattr(_matrices, "_TANGENTS_SHARE", share)

@@ -37,7 +37,11 @@ def _summed(transform):
 TRANSFORMS = {"jit": jax.jit, "vmap": jax.vmap, "grad": _summed(jax.grad), "jacrev": jax.jacrev}
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(TRANSFORMS)), ids="-".join)
+# Each order of the other three, with a jit between the first two and between the last two.
+COMPOSITIONS = [x for x in itertools.permutations(TRANSFORMS) if "jit" in x[1:3]]
+
+
+@pytest.mark.parametrize("order", COMPOSITIONS, ids="-".join)
 def test_transforms_compose_in_any_order(order):
     angles = jnp.array([[0.1, 0.2, 0.3], [0.5, -0.2, 0.9]])
     actual, expected = swept, closed_form

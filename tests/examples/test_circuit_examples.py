@@ -59,7 +59,6 @@ def test_maxcut_on_twenty_qubits(out):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_classifier(out):
     assert quantum_classifier.main(out) > 0.93
 
@@ -77,7 +76,6 @@ def test_the_pulse_is_a_cnot_to_scipy_too(out):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_a_hamiltonian_is_learned_from_its_time_series(out):
     assert learn_hamiltonian.main(out) < 0.05
 

@@ -20,9 +20,12 @@ def test_the_hybrid_model_trains(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 @pytest.mark.parametrize(
-    ("name", "shown"), [("neural_ode", "Final loss"), ("circuit_optimisation", "0: ─H─")]
+    ("name", "shown"),
+    [
+        pytest.param("neural_ode", "Final loss", marks=pytest.mark.optimised),
+        ("circuit_optimisation", "0: ─H─"),
+    ],
 )
 def test_a_notebook_runs_with_a_progress_bar_and_a_plot(name, shown, tmp_path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")

@@ -30,13 +30,11 @@ def test_lynx_and_hare(out):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_digits(out):
     assert digits.main(out, steps=80) > 0.9
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_normalising_flow_is_a_density(out):
     gain, mass = normalising_flow.main(out, steps=60)
     assert gain > 0.1
@@ -44,14 +42,12 @@ def test_normalising_flow_is_a_density(out):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_dosing(out):
     before, after = dosing.main(out)
     assert after < 0.8 * before
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_the_aimed_ball_lands_on_its_mark_in_scipy_too(out):
     def field(t, y):
         return [
@@ -77,12 +73,10 @@ def test_many_subjects(out):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_population_dosing(out):
     np.testing.assert_allclose(population_dosing.main(out), [1.2, 4, 35, 0.75], rtol=0.1)
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_reaction_diffusion(out):
     assert reaction_diffusion.main(out) < 0.15

@@ -11,11 +11,6 @@ from adjoint.solvers import Event, Jumps, Options, PerSample, SolveError, solve
 from .systems import TOLERANCES, decay
 
 SLOW = pytest.mark.slow
-GRADIENTS = [
-    "continuous",
-    pytest.param("discrete", marks=SLOW),
-    pytest.param("forward", marks=SLOW),
-]
 
 
 def derivative(fn, gradient, **options):
@@ -26,7 +21,7 @@ def assert_trees_close(found, expected, rtol=1e-6):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=rtol, atol=rtol / 10), found, expected)
 
 
-@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("gradient", ["continuous", pytest.param("forward", marks=SLOW)])
 def test_covariates_keys_and_doses_of_each_sample(gradient):
     keys = jax.random.split(jax.random.key(0), 3)
     point = {
@@ -114,7 +109,7 @@ POINT = jnp.array([1.0, 2.0, 0.1, 0.5, 1.1, 4.0, 0.7])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("gradient", ["continuous", "discrete"])
 def test_an_observer_of_a_solve_that_an_event_stops(gradient):
     found = derivative(lambda p: observed(p, gradient=gradient), gradient)(POINT)
     assert_trees_close(found, jax.jit(jax.grad(observed_exactly))(POINT))

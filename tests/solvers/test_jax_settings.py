@@ -10,15 +10,10 @@ from numpy.testing import assert_allclose
 
 from adjoint import circuits as qc
 from adjoint.solvers import Event, Jumps, odeint, solve
+from tests.jax_settings import every_check
 from tests.solvers.systems import decay
 
 slow = pytest.mark.slow
-SETTINGS = {
-    "disable_jit": jax.disable_jit,
-    "debug_nans": functools.partial(jax.debug_nans, True),
-    "debug_infs": functools.partial(jax.debug_infs, True),
-    "strict": functools.partial(jax.numpy_dtype_promotion, "strict"),
-}
 
 
 def final(k, **given):
@@ -28,21 +23,21 @@ def final(k, **given):
 forward = functools.partial(final, gradient="forward")
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", [jax.disable_jit, every_check])
 def test_value_gradient_and_tangent(setting):
-    with SETTINGS[setting]():
+    with setting():
         found = final(0.5), -jax.grad(final)(0.5), -jax.jvp(forward, (0.5,), (1.0,))[1]
     assert_allclose(found, np.exp(-0.5), rtol=1e-6)
 
 
 @slow
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", [jax.disable_jit, every_check])
 def test_curvature_and_a_pulse(setting):
     def pulsed(k):
         pulse = qc.Evolve([(lambda t, k: k * t, qc.PauliSum([1.0], ["X0"]))], 0.0, 1.0, k)
         return qc.expval(qc.Circuit(1, [pulse]), qc.PauliSum([1.0], ["Z0"]))
 
-    with SETTINGS[setting]():
+    with setting():
         found = jax.jvp(jax.grad(final), (0.5,), (1.0,))[1], jax.grad(pulsed)(0.5)
     assert_allclose(found, [np.exp(-0.5), -np.sin(0.5)], rtol=1e-6)
 
@@ -58,14 +53,17 @@ def test_what_a_jitted_solve_saves_raises_no_alarm():
         rising = solve(lambda t, y, k: jnp.where(t < k, 1.0, 0.0), 0.0, [0.0, 1.0], k, **given)
         return rising.ys[-1]
 
-    with SETTINGS["debug_nans"](), SETTINGS["debug_infs"](), SETTINGS["strict"]():
+    with every_check():
         assert_allclose(jax.value_and_grad(everything)(0.25), [1.25, 1])
 
 
 def test_the_users_own_code_is_still_checked():
-    with SETTINGS["strict"](), pytest.raises(ValueError, match="implicit dtype promotion"):
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        pytest.raises(ValueError, match="implicit dtype promotion"),
+    ):
         solve(lambda t, y, _: y * jnp.int32(2), 1.0, [0.0, 1.0])
-    with SETTINGS["debug_nans"](), pytest.raises(FloatingPointError):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
         final(np.nan, throw=False) + 1
 
 

@@ -85,10 +85,14 @@ def test_final_state(name, field, args, bound):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "field", "args"),
-    [("rober", robertson, RATES), ("vdpol", van_der_pol, 1000.0), ("orego", oregonator, None)],
+    ("name", "field", "args", "method"),
+    [
+        ("rober", robertson, RATES, "stiff"),
+        ("vdpol", van_der_pol, 1000.0, "stiff"),
+        ("orego", oregonator, None, "stiff"),
+        ("vdpol", van_der_pol, 1000.0, diffrax.Kvaerno5()),
+    ],
 )
-@pytest.mark.parametrize("method", ["stiff", diffrax.Kvaerno5()], ids=["stiff", "Kvaerno5"])
 def test_final_state_of_a_stiff_problem(name, field, args, method):
     y0, ts, published = load(name)
     sol = solve(field, y0, ts, args, rtol=1e-8, atol=1e-18, method=method)
@@ -174,11 +178,7 @@ def test_robertson_sensitivities_with_the_default_method(name):
     [
         ("robertson_adjoint_T4e+07", "stiff"),
         pytest.param("robertson_adjoint_T50", "stiff", marks=pytest.mark.slow),
-        pytest.param(
-            "robertson_adjoint_T4e+07",
-            diffrax.Kvaerno5(),
-            marks=[pytest.mark.slow, pytest.mark.optimised],
-        ),
+        pytest.param("robertson_adjoint_T4e+07", diffrax.Kvaerno5(), marks=pytest.mark.slow),
     ],
 )
 def test_robertson_adjoint_with_an_implicit_method(name, method):

@@ -189,11 +189,11 @@ def test_in_a_job_of_several_processes_only_native_takes_the_kernel(start, monke
     assert takes_the_kernel("native")
 
 
-@pytest.mark.parametrize("wires", [10, 11])
-def test_a_matrix_too_wide_for_the_card_runs_on_xla(start, monkeypatch, wires):
-    """In complex128, 10 wires are the most that fit in 64 KiB."""
-    start(FASTER, card=CARD._replace(shared_bytes=64 << 10))
-    monkeypatch.setenv("ADJOINT_SHARED_BYTES", str(64 << 10))
+@pytest.mark.parametrize(("kibibytes", "wires", "room"), [(64, 10, 10), (32, 7, 2)])
+def test_a_matrix_too_wide_for_the_card_runs_on_xla(start, monkeypatch, kibibytes, wires, room):
+    """In complex128, `room` wires are the most that fit."""
+    start(FASTER, card=CARD._replace(shared_bytes=kibibytes << 10))
+    monkeypatch.setenv("ADJOINT_SHARED_BYTES", str(kibibytes << 10))
     rng = np.random.default_rng(0)
     first = rand.random_unitary(rng, 1)
     matrix = np.kron(
@@ -201,6 +201,7 @@ def test_a_matrix_too_wide_for_the_card_runs_on_xla(start, monkeypatch, wires):
     )
 
     def energy(angle, matrix, name="auto"):
+        wires = len(matrix).bit_length() - 1
         gates = qc.RY(angle, 0), qc.QubitUnitary(matrix, range(wires))
         return qc.expval(qc.Circuit(wires, gates), Z, backend=name)
 
@@ -208,8 +209,9 @@ def test_a_matrix_too_wide_for_the_card_runs_on_xla(start, monkeypatch, wires):
         return np.abs(first @ [np.cos(angle / 2), np.sin(angle / 2)]) ** 2 @ [1, -1]
 
     lowered = jax.jit(jax.value_and_grad(energy)).lower(0.3, matrix)
-    assert ("@adjoint_cuda_backward" in lowered.as_text()) == (wires == 10)
+    assert ("@adjoint_cuda_backward" in lowered.as_text()) == (wires <= room)
     rand.assert_close(lowered.compile()(0.3, matrix), (exact(0.3), ref.slope(exact, 0.3, 1, 1e-4)))
-    if wires == 11:
-        with pytest.raises(ValueError, match=r'11 wires.*room for 10 on this card.*"auto"'):
-            jax.jit(energy, static_argnums=2).lower(0.3, matrix, "native")
+    with pytest.raises(
+        ValueError, match=rf'{room + 1} wires.*room for {room} on this card.*"auto"'
+    ):
+        jax.jit(energy, static_argnums=2).lower(0.3, np.eye(2 << room, dtype=complex), "native")

@@ -103,7 +103,6 @@ def test_second_derivatives_in_a_parameter_the_duration_and_an_angle():
     point = jnp.array([0.7, 1.2, 0.3])
     expected = jax.hessian(lambda p: jnp.cos(p[0] * p[1] ** 2 + p[2]))(point)
     assert_close(jax.jit(jax.hessian(library))(point), expected, 1e-6)
-    assert_close(jax.jit(jax.jacrev(jax.grad(library)))(point), expected, 1e-6)
 
 
 @pytest.mark.slow

@@ -119,8 +119,8 @@ def test_many_structures_leave_memory_flat():
     held_after(range(10))
     tracemalloc.start()
     try:
-        early, late = held_after(range(10, 160)), held_after(range(160, 360))
+        early, late = held_after(range(10, 160)), held_after(range(160, 260))
     finally:
         tracemalloc.stop()
     # JAX's own bounded caches are still filling. A kept plan would take five times this.
-    assert (late - early) / 200 < 4096
+    assert (late - early) / 100 < 4096

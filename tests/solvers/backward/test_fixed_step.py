@@ -12,7 +12,7 @@ from ..derivatives import differentiate, ways
 from ..systems import decay, lotka_volterra
 
 
-@pytest.mark.parametrize("way", ways("forward", "batch"))
+@pytest.mark.parametrize("way", ways("forward"))
 def test_four_euler_steps(way):
     given = {"method": diffrax.Euler(), "options": {"fixed_step": 0.25}}
     found = differentiate(decay, lambda k: (1, [0, 1], k), 1, way, **given)

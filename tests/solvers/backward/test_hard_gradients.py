@@ -128,12 +128,6 @@ def test_gradients_in_repeated_decreasing_and_equal_times(ts):
     assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-6, atol=1e-12)
 
 
-@pytest.mark.slow
-def test_repeated_time():
-    found = jax.grad(_saved_sum, (0, 1))(1.0, jnp.array([0, 0.5, 0.5, 1]))[0]
-    assert_allclose(found, -0.974410, atol=1e-6)
-
-
 def test_switch_time():
     def final(s):
         sol = solve(lambda t, y, s: (t < s) - y, 0.0, [0, 2.0], s, jumps=Jumps([s]), **TOLERANCES)

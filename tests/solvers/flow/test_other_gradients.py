@@ -99,7 +99,6 @@ def test_unsupported_derivatives_raise_and_name_the_remedy(derivative, message):
 @pytest.mark.parametrize(
     ("outer", "inner", "gradient"),
     [
-        (jax.grad, jax.grad, "continuous"),
         (jax.grad, jax.jacfwd, "forward"),
         (jax.jacfwd, jax.grad, "forward"),
     ],

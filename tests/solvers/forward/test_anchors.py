@@ -72,12 +72,11 @@ def test_a_state_that_overflows_backward_is_reported_as_drift():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gradient", ["continuous", "discrete"])
 @pytest.mark.usefixtures("on_xla")
-def test_a_step_limit_within_the_anchors_compiles_no_replay(gradient):
+def test_a_step_limit_within_the_anchors_compiles_no_replay():
     def slope(max_steps):
         def final(k):
-            given = {"gradient": gradient, "options": Options(anchors=60), **TOLERANCES}
+            given = {"options": Options(anchors=60), **TOLERANCES}
             y0 = jnp.array([100.0, 0.0])
             sol = solve(oral_dose, y0, [0, 24.0], k, max_steps=max_steps, throw=False, **given)
             return sol.ys[-1, 1]

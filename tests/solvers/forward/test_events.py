@@ -200,14 +200,15 @@ def test_a_field_that_switches_at_the_event():
     "given", [{"method": diffrax.Tsit5()}, {"options": Options(anchors=0)}], ids=["Tsit5", "bare"]
 )
 def test_an_event_with_another_method_or_no_anchors(given):
-    """A decay from 1 is doubled as it reaches 0.4, once."""
+    """A decay from 1 is doubled as it reaches 0.4, once, and tripled at a later time."""
 
     def loss(k):
         event = Event(lambda t, y, k: y - 0.4, lambda t, y, k: 2 * y)
-        sol = solve(decay, 1.0, [0, 1.0], k, events=event, **TIGHT, **given)
+        jumps = Jumps([0.9], lambda t, y, k, i: 3 * y)
+        sol = solve(decay, 1.0, [0, 1.0], k, events=event, jumps=jumps, **TIGHT, **given)
         return sol.ys[-1] + sol.event_times[0]
 
-    expected = jax.grad(lambda k: 2 * jnp.exp(-k) - jnp.log(0.4) / k)(1.3)
+    expected = jax.grad(lambda k: 6 * jnp.exp(-k) - jnp.log(0.4) / k)(1.3)
     assert_allclose(jax.jit(jax.grad(loss))(1.3), expected, rtol=1e-7)
 
 

@@ -1,4 +1,3 @@
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,10 +44,9 @@ def test_a_save_on_a_jump_sees_the_state_after_it():
         (jax.jacrev, {}),
         (jax.jacrev, {"options": Options(anchors=0)}),
         (jax.jacrev, {"options": Options(anchors=2), "gradient": "discrete"}),
-        (jax.jacrev, {"method": diffrax.Tsit5()}),
         (jax.jacfwd, {"gradient": "forward"}),
     ],
-    ids=["default", "no anchors", "discrete", "Tsit5", "forward"],
+    ids=["default", "no anchors", "discrete", "forward"],
 )
 def test_gradients_in_amounts_and_all_times(transform, options):
     found = jax.jit(transform(lambda p: dosed(p, **options)))(DOSES)

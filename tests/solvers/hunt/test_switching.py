@@ -9,8 +9,7 @@ from .trials import count, run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", [0, 10])
-@pytest.mark.optimised
+@pytest.mark.parametrize("form", [pytest.param(0, marks=pytest.mark.optimised), 10])
 def test_each_gradient_is_right_or_refused_and_few_are_refused(form):
     counts = count(run(switching, form, range(60)))
     assert set(counts) <= {"right", "refused", "slides, refused"}

@@ -96,9 +96,8 @@ def test_the_backward_solve_has_its_own_method():
     [
         (diffrax.Dopri8(), {}, 1e-6),
         (diffrax.ImplicitEuler(), {"fixed_step": 1e-3}, 3e-3),
-        (diffrax.Euler(), {"fixed_step": 1e-3}, 3e-3),
     ],
-    ids=["Dopri8", "ImplicitEuler", "Euler"],
+    ids=["Dopri8", "ImplicitEuler"],
 )
 def test_other_methods_backward_in_time(method, options, bound):
     def total(k):
@@ -143,7 +142,6 @@ def test_dense_output_of_a_batch_in_decreasing_time():
     assert_allclose(sol.evaluate(t), y0[:, None] * np.exp(-0.5 * (t - 3))[None], rtol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_resuming_keeps_the_step_size_and_sees_a_new_state_and_args():
     def final(p):

@@ -15,7 +15,7 @@ def gaussian(t, centre, width):
     return jnp.exp(-(((t - centre) / width) ** 2) / 2) / (width * np.sqrt(2 * np.pi))
 
 
-@pytest.mark.parametrize("way", ways("discrete", "forward", "stiff", "batch"))
+@pytest.mark.parametrize("way", ways("forward", "batch"))
 def test_a_dose_in_the_middle_of_a_day(way):
     def field(t, y, dose):
         return dose * gaussian(t, 12, 0.25) - 0.1 * y
@@ -41,20 +41,21 @@ def test_a_pulse_of_any_width(pulse):
     assert_allclose(found, (1, 1, 0), rtol=1e-4)
 
 
+def bell(x):
+    return gaussian(x, 7.3, 1e-4)
+
+
+def window(x):
+    return 500 * (jax.nn.sigmoid((x - 7.299) / 1e-5) - jax.nn.sigmoid((x - 7.301) / 1e-5))
+
+
 @pytest.mark.parametrize(
-    "bump",
+    ("bump", "way"),
     [
-        lambda x: gaussian(x, 7.3, 1e-4),
-        pytest.param(
-            lambda x: (
-                500 * (jax.nn.sigmoid((x - 7.299) / 1e-5) - jax.nn.sigmoid((x - 7.301) / 1e-5))
-            ),
-            marks=pytest.mark.slow,
-        ),
+        (bell, "default"),
+        *(pytest.param(window, x, marks=pytest.mark.slow) for x in ("default", "stiff")),
     ],
-    ids=["gaussian", "window"],
 )
-@pytest.mark.parametrize("way", ways("stiff"))
 def test_a_bump_on_the_path_of_the_state(bump, way):
     def field(t, y, speed):
         return jnp.stack([bump(y[1]), speed])

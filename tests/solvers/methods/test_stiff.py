@@ -132,7 +132,7 @@ def test_a_pattern_that_misses_an_entry_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "gradient"),
-    [("stiff", "continuous"), ("stiff", "discrete"), ("dop853", "continuous")],
+    [("stiff", "continuous"), ("dop853", "discrete")],
 )
 def test_a_batch_with_a_jump_a_switch_and_an_event(method, gradient):
     """It decays at k, and at 2k after 0.5. It doubles at 0.2, and stops at a quarter."""

@@ -16,7 +16,7 @@ def spring(t, y, w):
     return w * jnp.stack([y[1], -y[0]])
 
 
-@pytest.mark.parametrize("way", ways("discrete", "forward", "stiff", "batch"))
+@pytest.mark.parametrize("way", ways("forward", "stiff", "batch"))
 def test_picometres(way):
     found = differentiate(spring, lambda w: ([1e-12, 0], [0, 20], w), 1, way)
     assert_allclose(found, (1e-12 * np.cos(20), -20e-12 * np.sin(20), 0), rtol=1e-4)

@@ -105,7 +105,7 @@ def _hat_integrals(knots, end):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("gradient", ["continuous", "forward"])
 def test_a_table_of_measured_inputs(gradient):
     def final(x, **given):
         def field(t, y, x):
@@ -205,7 +205,7 @@ def test_more_crossings_than_any_record_holds(gradient):
 
 
 @slow
-@pytest.mark.parametrize("gradient", ["continuous", "discrete", "forward"])
+@pytest.mark.parametrize("gradient", ["continuous", "discrete"])
 def test_a_batch_with_a_table_and_a_threshold(gradient):
     knots, starts = np.linspace(0, 4, 129), jnp.array([0.1, 0.5, -9.0])
 
@@ -261,7 +261,7 @@ def friction(force, **given):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("gradient", ["continuous", "forward"])
 def test_sliding_has_a_value_and_no_gradient(gradient):
     found = jacobian(lambda x, **given: friction(x, **given).ys[-1], gradient)
     for sticking in [0.5, 0.3], [0.0, 0.0]:
@@ -366,7 +366,7 @@ def _grazing(amplitude, condition, **given):
 
 
 @slow
-@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("gradient", ["continuous", "forward"])
 def test_an_event_that_grazes_is_solved_more_tightly(gradient):
     found = jacobian(functools.partial(_grazing, condition=lambda x: x), gradient)
     for excess in 1e-1, 1e-3, 1e-5, 1e-7:

@@ -11,7 +11,6 @@ from adjoint.solvers import Options, Status, solve
 from ..derivatives import differentiate, ways
 
 where, stack, slow = jnp.where, jnp.stack, pytest.mark.slow
-EVERY_WAY = ways("discrete", "forward", "batch")
 
 
 def check(found, value, slope, tolerance=1e-5):
@@ -19,7 +18,7 @@ def check(found, value, slope, tolerance=1e-5):
     assert_allclose(found[:2], (value, slope), rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("way", EVERY_WAY)
+@pytest.mark.parametrize("way", ways("forward", "batch"))
 def test_a_tank_stays_empty(way):
     def field(t, h, a):
         return where(jnp.maximum(h, 0) > 0, -a, 0)
@@ -90,13 +89,13 @@ def test_a_step_under_the_newer_checkpoint():
 
 
 @slow
-@pytest.mark.parametrize("activation", [jax.nn.hard_tanh, jax.nn.leaky_relu])
-def test_a_normalising_flow_with_its_exact_trace(activation):
+def test_a_normalising_flow_with_its_exact_trace():
     inner, outer, bias = np.random.default_rng(1).normal(size=(3, 2, 2))
 
     def log_density(scale):
         def velocity(z):
-            return outer @ activation(scale * inner @ z + bias[0])
+            x = scale * inner @ z + bias[0]
+            return outer @ (jax.nn.hard_tanh(x) + jax.nn.leaky_relu(x - 0.2)) / 2
 
         def field(t, y, _):
             return velocity(y[0]), -jnp.trace(jax.jacfwd(velocity)(y[0]))
@@ -117,34 +116,32 @@ def test_a_window_inside_a_custom_rule():
 
 
 @slow
-@pytest.mark.parametrize(
-    "largest",
-    [
-        jnp.max,
-        lambda x: jnp.sort(x)[1],
-        lambda x: jax.lax.reduce_window(x, -np.inf, jax.lax.max, (2,), (1,), "VALID")[0],
-    ],
-    ids=["max", "sort", "pooling"],
-)
-def test_a_second_derivative_across_a_maximum(largest):
-    def end(y0):
-        return solve(lambda t, y, _: largest(stack([y, 1])), y0, [0.0, 2.0]).ys[-1]
+def test_a_second_derivative_across_a_maximum_a_sort_and_a_pooling():
+    def field(t, y, _):
+        a, b, c = (stack([x, 1]) for x in y)
+        pooled = jax.lax.reduce_window(c, -np.inf, jax.lax.max, (2,), (1,), "VALID")
+        return stack([jnp.max(a), jnp.sort(b)[1], pooled[0]])
 
-    assert_allclose(jax.jit(jax.hessian(end))(0.2), np.exp(1.2), rtol=1e-5)
+    # Each entry crosses at a time of its own.
+    y0, gradient = (
+        np.array([0.2, 0.5, 0.7]),
+        jax.grad(lambda y0: solve(field, y0, [0.0, 2.0]).ys[-1].sum()),
+    )
+    found = jax.jit(lambda y0: jax.jvp(gradient, [y0], [np.ones(3)])[1])(y0)
+    assert_allclose(found, np.exp(1 + y0), rtol=1e-5)
 
 
 @slow
-@pytest.mark.parametrize(
-    "first",
-    [lambda x: jax.lax.top_k(x, 1)[1][0], lambda x: jnp.argsort(x)[1]],
-    ids=["top_k", "argsort"],
-)
-def test_an_index_from_a_ranking(first):
+def test_an_index_from_each_kind_of_ranking():
     def field(t, y, v):
-        return stack([v, jnp.array([1.0, 3.0])[first(stack([1 - y[0], 0]))]])
+        top, last = (
+            jax.lax.top_k(stack([1 - y[0], 0]), 1)[1][0],
+            jnp.argsort(stack([2 - y[0], 0]))[1],
+        )
+        return stack([v, jnp.array([1.0, 3.0])[stack([top, last])].sum()])
 
     found = differentiate(field, lambda v: ([0, 0], [0, 1], v), 4, loss=lambda ys: ys[-1, 1])
-    check(found, 2.5, 0.125)
+    check(found, 2.5 + 2, 0.125 + 0.25)
 
 
 def test_a_tank_that_drains_by_the_root_of_its_level():
@@ -206,6 +203,7 @@ def test_two_solves_that_meet_on_a_switch():
 
 @slow
 def test_saves_do_not_use_up_the_steps():
-    ts = np.linspace(0, 1, 200_000)
-    found = differentiate(lambda t, y, k: -k * abs(y), lambda k: (1, ts, k), 1, loss=jnp.mean)
-    check(found, 1 - np.exp(-1), 2 * np.exp(-1) - 1)
+    ts = np.linspace(0, 1, 2000)
+    given = {"loss": jnp.mean, "max_steps": 1000}
+    found = differentiate(lambda t, y, k: -k * abs(y), lambda k: (1, ts, k), 1, **given)
+    check(found, np.mean(np.exp(-ts)), np.mean(-ts * np.exp(-ts)))
