@@ -11,6 +11,7 @@ from ._problem.status import SolveError, Status
 from ._sde import solve_sde
 from ._solution import Solution
 from ._solve import solve
+from ._steady_state import SteadyState, steady_state
 
 __all__ = [
     "BackwardProbe",
@@ -22,10 +23,12 @@ __all__ = [
     "SolveError",
     "SolverState",
     "Status",
+    "SteadyState",
     "backend_info",
     "odeint",
     "solve",
     "solve_sde",
+    "steady_state",
 ]
 
 _publish(globals())

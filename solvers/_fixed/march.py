@@ -16,7 +16,7 @@ from adjoint._tracing.loops import repeat
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree, fill_zeros, is_zero
 
-from .._flow.samples import Wanting, frozen, nan_unless, where
+from .._flow.samples import UNREPORTED, Wanting, frozen, nan_unless, where
 from .._flow.segment import as_called, checked, filled_probe
 from .._forward.integrate import Values
 from .._lax.progress import show_progress
@@ -25,10 +25,6 @@ from .._lax.reductions import total
 from .._problem.options import BackwardProbe
 from .._problem.problem import Problem
 from .._problem.status import Report
-
-
-_UNREPORTED = -1
-"""The status of a sample whose gradient is NaN because the value that it is asked of is."""
 
 
 class Place(NamedTuple):
@@ -248,10 +244,10 @@ def _backward_pass(
 ) -> tuple[jax.Array, Problem, Report]:
     count = course.count(problem, y0) if kept.count is None else kept.count
     failed, event_times = kept.report.status != 0, kept.event_times
-    status = jnp.where(failed, _UNREPORTED, kept.refusal)
+    status = jnp.where(failed, UNREPORTED, kept.refusal)
     if bars.event_times is not None:
         missing = jnp.any(jnp.isnan(event_times) & (bars.event_times != 0), axis=-1)
-        status = jnp.where(missing, _UNREPORTED, status)
+        status = jnp.where(missing, UNREPORTED, status)
     wanting = Wanting.of(problem, status, bars)
     chosen, fixed = eqx.partition(wanting.lent_problem(), trained)
     borrowed, y0 = wanting.lent(course) if course.axis == 0 else course, wanting.lent(y0)

@@ -15,6 +15,9 @@ from .._problem.options import marked_leaves
 from .._problem.problem import Problem
 from .._problem.status import Status, first_failure
 
+UNREPORTED = -1
+"""The status of a sample whose gradient is NaN because the value that it is asked of is."""
+
 
 def frozen(tree: PyTree) -> PyTree:
     """With no derivative. Python's numbers stay as they are."""

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
-import scipy.linalg
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 from scipy.sparse.csgraph import connected_components
@@ -22,6 +20,7 @@ from scipy.sparse.csgraph import connected_components
 from adjoint._trees import PyTree
 
 from .._algebra.constraints import Constraints
+from .._algebra.dependence import Rank
 from .._algebra.pattern import Pattern
 from .checks import known
 from .flattening import Flattening
@@ -118,9 +117,10 @@ class MassForm:
         if matrix.ndim == 1:
             rows = _Rows((matrix * scales)[:, None], np.arange(len(matrix))[:, None])
             return Equations(scales, rows, sizes != 0)
-        is_independent, dependence = _dependence(matrix * scales[:, None], eps, jax.scipy.linalg)
         rows = _Rows(matrix * scales[:, None], None)
-        return Equations(scales, rows, is_independent, _Rows(dependence, None))
+        rank = Rank.of(rows.entries, eps)
+        dependence = _Rows(rank.combinations(rows.entries), None)
+        return Equations(scales, rows, rank.is_independent, dependence)
 
 
 def mass_form(mass: PyTree, flattening: Flattening, pattern: Pattern | None) -> MassForm:
@@ -211,31 +211,16 @@ def _as_array(mass: PyTree, flattening: Flattening, xp: Any) -> PyTree:
     return xp.concatenate([x.ravel() for x in flattening.for_each_leaf(mass, "mass", xp)])
 
 
-def _dependence(matrix: PyTree, eps: float, linalg: Any) -> tuple[PyTree, PyTree]:
-    """Which rows are independent, and the combination of them that gives each row. Its derivative
-    is that at a constant rank."""
-    xp: Any = np if linalg is scipy.linalg else jnp
-    fixed = matrix if xp is np else jax.lax.stop_gradient(matrix)
-    sizes = xp.abs(fixed).max(0)
-    sizes = xp.where(sizes == 0, 1, sizes)[None]
-    basis, triangle, order = linalg.qr((fixed / sizes).T, pivoting=True)
-    place = xp.argsort(order)
-    is_independent = (xp.abs(xp.diagonal(triangle)) > 16 * len(matrix) ** 0.5 * eps)[place]
-    # The directions that no row has stand in for the dependent rows.
-    regular = xp.where(is_independent[:, None], matrix / sizes, basis.T[place])
-    combination = xp.linalg.solve(regular.T, (matrix / sizes).T).T
-    return is_independent, xp.where(~is_independent[:, None] & is_independent[None], combination, 0)
-
-
 def _sparse_dependence(matrix: Sparse, eps: float) -> tuple[np.ndarray, Sparse]:
-    """`_dependence`, for each block of rows that share entries."""
+    """Which rows are independent, and the others in terms of those, block by block."""
     is_independent = np.diff(matrix.indptr) > 0
     dependence = scipy.sparse.lil_array(matrix.shape)
     _, labels = connected_components(matrix, directed=False)
     for block in np.split(np.argsort(labels), np.cumsum(np.bincount(labels))[:-1]):
         if 1 < len(block) <= _LARGEST_BLOCK:
             dense = matrix[block][:, block].toarray().astype(float)
-            is_independent[block], found = _dependence(dense, eps, scipy.linalg)
-            if not is_independent[block].all():
-                dependence[np.ix_(block, block)] = np.where(np.abs(found) > eps, found, 0)
+            rank = Rank.of(dense, eps)
+            is_independent[block] = rank.is_independent
+            if not rank.is_independent.all():
+                dependence[np.ix_(block, block)] = rank.combinations(dense)
     return is_independent, Sparse(dependence)

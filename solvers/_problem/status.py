@@ -54,6 +54,7 @@ class Status(enum.IntEnum):
     LIMIT_CYCLE = 34
     UNSTABLE = 35
     DEGENERATE = 36
+    BROKEN_LAW = 37
 
 
 class SolveError(RuntimeError):
@@ -138,6 +139,9 @@ _MESSAGES = {
     Status.DEGENERATE: "has no steady state to give, {where}: the state comes to rest where the "
     "Jacobian is singular or neutral, and no linear conservation law accounts for that. It may be "
     "a bifurcation, or one of a continuum. Use solve over a long time.",
+    Status.BROKEN_LAW: "has no gradient to give: a parameter is zero, and any other value would "
+    "break a conservation law, so that the steady state jumps. Keep that parameter out of the "
+    "arrays that are differentiated, or give it a small value.",
 }
 
 

@@ -55,6 +55,12 @@ class Structure:
         """Waves alone make none."""
         return any(node.name not in ("sin", "cos") for node in self.time_functions.found)
 
+    @property
+    def reads_time(self) -> bool:
+        graph = self.switches.graph.pruned()
+        used = {*graph.outputs, *(number for node in graph.nodes for number in node.sources)}
+        return graph.inputs[-2] in used
+
     @functools.cached_property
     def of_time(self) -> list[Node]:
         """The nodes that have a derivative in the time, with those in their bodies."""

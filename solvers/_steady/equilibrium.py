@@ -1,0 +1,163 @@
+"""Whether a state lies so close to a stable equilibrium that the flow must end there."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from adjoint._tracing.loops import batched_together, loop, repeat, select, when
+from adjoint._trees import PyTree
+
+from .._algebra.jacobian import Jacobian, uneven
+from .._flow.samples import following
+from .._problem.problem import Problem
+from .laws import Laws, slope
+
+Residual = Callable[[jax.Array], jax.Array]
+
+_MOST_ITERATIONS = 24
+
+
+def _least(peak: jax.Array) -> jax.Array:
+    """An entry that dies out is kept at this size, on its own side of any kink at zero."""
+    info = jnp.finfo(peak.dtype)
+    return jnp.maximum(float(info.eps) ** 3 * peak, float(info.tiny / info.eps))
+
+
+def rounded(root: jax.Array, peak: jax.Array) -> jax.Array:
+    """With zero for each entry that has died out."""
+    return following(jnp.where(jnp.abs(root) <= 8 * _least(peak), 0, root), root)
+
+
+class Linearised(NamedTuple):
+    residual: jax.Array
+    matrix: jax.Array
+    inverse: jax.Array
+    noise: jax.Array
+    """How far rounding can move a root."""
+
+    @classmethod
+    def of(cls, residual: Residual, y: jax.Array) -> "Linearised":
+        jacobian = Jacobian.of(lambda _, y: residual(y), jnp.zeros((), y.dtype), y, None)
+        info, size, matrix = jnp.finfo(y.dtype), jnp.abs(y), jacobian.products.T
+        units = jnp.fmax(size / size.max(), float(info.tiny) ** 0.4)
+        solve = jacobian.factored(jnp.zeros_like(y), units).solve
+        inverse = -jax.vmap(solve, out_axes=1)(jnp.eye(len(y), dtype=y.dtype))
+        noise = 4 * float(info.eps) * (jnp.abs(inverse) @ (jnp.abs(matrix) @ size))
+        return cls(residual(y), matrix, inverse, noise)
+
+
+def _modes(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The size of each eigenvalue that rounding has left some digits, or else zero; and its real
+    part over that size."""
+    values = jnp.linalg.eigvals(jnp.where(jnp.isfinite(matrix).all(), matrix, 0))
+    sizes = jnp.abs(values)
+    is_clear = sizes > float(jnp.finfo(matrix.dtype).eps) ** 0.5 * sizes.max()
+    return jnp.where(is_clear, sizes, 0), jnp.where(is_clear, values.real / sizes, -1)
+
+
+class Finding(NamedTuple):
+    root: jax.Array
+    laws: Laws
+    is_settled: jax.Array
+    is_unstable: jax.Array
+    """Whether the state is close to an unstable equilibrium."""
+    is_on_it: jax.Array
+    """Whether it is an equilibrium, but for rounding."""
+    fastest: jax.Array
+    fastest_growing: jax.Array
+    """These two are rates, at the state itself."""
+
+
+def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> Finding:
+    """`peak` is the largest that each entry has been since `y0`."""
+    laws, eps = Laws.of(problem, y0, y, peak), problem.settings.eps
+    conserved, free = laws.conserved(problem), laws.rank.is_independent
+    among_free = free[:, None] & free[None]
+
+    def residual(y: jax.Array) -> jax.Array:
+        return laws.residual(problem, conserved, y0, y)
+
+    def reduced(matrix: jax.Array) -> jax.Array:
+        """The Jacobian of the free entries, as the others move with them."""
+        return jnp.where(among_free, matrix - matrix @ conserved, 0)
+
+    least = _least(peak)
+    here = Linearised.of(residual, y)
+    reach = 1e-3 * jnp.abs(y) + max(1e-6, 100 * eps) * peak + 10 * here.noise + 8 * least
+    root, there, is_found = _newton(residual, y, least, here, reach)
+    # A law that held at each point may still have been broken on the way.
+    allowed = jnp.maximum(100 * problem.forward.rtol.max(), eps**0.5) * (jnp.abs(conserved) @ peak)
+    is_found &= jnp.all(jnp.abs(conserved @ (y - y0)) <= allowed)
+
+    def judge(_: PyTree) -> tuple[jax.Array, jax.Array]:
+        # The inverse has the slow modes to full precision, and the signs of their real parts.
+        both = jnp.stack([reduced(there.matrix), jnp.where(among_free, there.inverse, 0)])
+        damping = -jnp.max(jax.vmap(_modes)(both)[1])
+        change = jnp.abs(there.inverse @ (here.matrix - there.matrix))
+        is_stable = (damping > eps**0.5) & _contracts(change / (0.1 * damping))
+        is_sharp = jnp.all(there.noise <= eps**0.25 * peak + 1e3 * eps * peak.max())
+        return is_stable & is_sharp & _is_regular(residual, root, there, least), damping < -(
+            eps**0.5
+        )
+
+    is_settled, is_unstable = when(is_found, judge, (jnp.bool_(False), jnp.bool_(False)))
+    is_on_it = is_found & jnp.all(jnp.abs(y - root) <= 4 * (there.noise + least))
+    sizes, growth = _modes(reduced(here.matrix))
+    speed = jnp.abs(slope(problem, y)).max() / jnp.abs(y).max()
+    fastest = jnp.maximum(sizes.max(), select(jnp.isfinite(speed), speed, 0))
+    growing = jnp.where(growth > eps**0.5, sizes, 0).max()
+    return Finding(root, laws, is_settled, is_unstable, is_on_it, fastest, growing)
+
+
+def _newton(
+    residual: Residual, start: jax.Array, least: jax.Array, first: Linearised, reach: jax.Array
+) -> tuple[jax.Array, Linearised, jax.Array]:
+    """A root within `reach` of the `start`, the equations there, and whether there is one."""
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def stepped(y: jax.Array, at: Linearised) -> jax.Array:
+        after = y - at.inverse @ at.residual
+        dies = jnp.abs(after) <= jnp.maximum(16 * eps * jnp.abs(y), least)
+        return jnp.where(dies, jnp.sign(y) * jnp.maximum(eps * jnp.abs(y), least), after)
+
+    def is_small(y: jax.Array, at: Linearised, share: float) -> jax.Array:
+        return jnp.all(jnp.abs(stepped(y, at) - y) <= share * jnp.abs(y) + at.noise / 8 + least)
+
+    def going(carry: PyTree) -> jax.Array:
+        y, at, count = carry
+        is_near = jnp.all(jnp.abs(stepped(y, at) - start) <= reach)
+        return is_near & (count < _MOST_ITERATIONS) & ~is_small(y, at, 4 * eps)
+
+    def iterate(carry: PyTree, active: jax.Array) -> PyTree:
+        y = stepped(*carry[:2])
+        return select(active, (y, Linearised.of(residual, y), carry[2] + 1), carry)
+
+    y, at, _ = loop(going, iterate, batched_together((start, first, jnp.int32(0))))
+    step = jnp.abs(stepped(y, at) - y)
+    return y, at, jnp.all(step <= eps**0.5 * jnp.abs(y) + at.noise + 4 * least)
+
+
+def _contracts(matrix: jax.Array) -> jax.Array:
+    """Whether a matrix of sizes has a norm below 1, in some units of the entries."""
+    ones = jnp.ones_like(matrix[0])
+    return jnp.all(repeat(0, 32, lambda _, x: matrix @ x, ones, matrix) <= 1)
+
+
+def _is_regular(
+    residual: Residual, root: jax.Array, there: Linearised, least: jax.Array
+) -> jax.Array:
+    """Whether the equations are nearly linear to either side of the root, beyond its rounding. At
+    a multiple root they are flat, and may round to zero over a wide range."""
+    eps = float(jnp.finfo(root.dtype).eps)
+    shift = jnp.maximum(2 * eps**0.5 * jnp.abs(root), 8 * there.noise)
+    shift *= jnp.asarray(uneven(len(root)), root.dtype)
+
+    def holds(shift: jax.Array) -> jax.Array:
+        change = jnp.abs(there.inverse @ (jax.jacfwd(residual)(root + shift) - there.matrix))
+        back = there.inverse @ (residual(root + shift) - there.residual)
+        allowed = 0.3 * jnp.abs(shift) + change @ jnp.abs(shift) + least
+        return _contracts(change / 0.3) & jnp.all(jnp.abs(back - shift) <= allowed)
+
+    return jax.vmap(holds)(jnp.stack([shift, -shift])).all()

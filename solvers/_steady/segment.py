@@ -1,0 +1,106 @@
+"""An equilibrium that has been found, as a segment of the engine. Each derivative is a linear solve."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from adjoint import Segment, Wanted
+from adjoint._tracing.loops import select
+from adjoint._trees import PyTree, cotangent_leaves
+
+from .._flow.samples import UNREPORTED, Wanting, frozen, nan_unless, where
+from .._flow.segment import as_called, checked
+from .._problem.problem import Problem
+from .._problem.status import Report, Status, first_failure
+from .equilibrium import Linearised, rounded
+from .laws import Laws
+
+
+def _root(problem: Problem, y0: jax.Array, root: jax.Array, laws: Laws) -> jax.Array:
+    """`root`, as a function of the problem and of `y0`."""
+    conserved = laws.conserved(problem)
+
+    def residual(y: jax.Array) -> jax.Array:
+        return laws.residual(problem, conserved, y0, y)
+
+    inverse = frozen(Linearised.of(residual, frozen(root)).inverse)
+
+    def solve(multiply: PyTree, b: jax.Array) -> jax.Array:
+        solvers = (lambda _, b, own=own: own @ b for own in (inverse, inverse.T))
+        return jax.lax.custom_linear_solve(multiply, b, *solvers)
+
+    return jax.lax.custom_root(residual, root, lambda _, y: y, solve)
+
+
+def _breaks_a_law(problem: Problem, laws: Laws, moving: PyTree) -> jax.Array:
+    """`moving` has, for each leaf of the field, whether its entries move."""
+    flags = cotangent_leaves(problem.system.field, laws.broken_by(problem))
+    pairs = zip(flags, moving, strict=True)
+    found = [jnp.any(a & b) for a, b in pairs if a is not None and b is not None]
+    return jnp.any(jnp.array(found, bool))
+
+
+class Equilibrium(Segment):
+    """Takes the first state to the `root`, or to NaN if the search for it failed."""
+
+    problem: Problem
+    root: jax.Array
+    laws: Laws
+    report: Report
+
+    @as_called
+    def forward(self, y: jax.Array) -> tuple[jax.Array, None, jax.Array]:
+        return _forward(self, y), None, y
+
+    @as_called
+    def backward(
+        self, y_out: PyTree, y_out_bar: PyTree, observed_bar: PyTree, saved: PyTree, wanted: Wanted
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        if y_out_bar is None:
+            return saved, None, None
+        found = _backward(self, saved, y_out_bar, wanted.parameters.problem)
+        y0_bar, problem_bar, _ = checked(self.problem, found[2], "backward", found)
+        return saved, y0_bar, Equilibrium(problem_bar, None, None, None)  # type: ignore[arg-type]
+
+
+@eqx.filter_jit
+def _forward(segment: Equilibrium, y0: jax.Array) -> jax.Array:
+    def one(problem: Problem, y0: jax.Array, root: jax.Array, laws: Laws) -> jax.Array:
+        return _keeping_laws(
+            rounded(_root(problem, y0, root, laws), frozen(laws.peak)), problem, laws
+        )
+
+    found = segment.problem.per_sample(one, y0, segment.root, segment.laws)
+    return nan_unless(segment.report.status == 0, found)
+
+
+@eqx.filter_custom_jvp
+def _keeping_laws(y: jax.Array, problem: Problem, laws: Laws) -> jax.Array:
+    return y
+
+
+@_keeping_laws.def_jvp
+def _keeping_laws_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+    y, problem, laws = primals
+    dots = cotangent_leaves(problem.system.field, tangents[1].system.field)
+    moving = [None if dot is None else dot != 0 for dot in dots]
+    dot = jnp.zeros_like(y) if tangents[0] is None else tangents[0]
+    return _keeping_laws(*primals), nan_unless(~_breaks_a_law(frozen(problem), laws, moving), dot)
+
+
+@eqx.filter_jit
+def _backward(
+    segment: Equilibrium, y0: jax.Array, bar: jax.Array, trained: PyTree
+) -> tuple[jax.Array, Problem, Report]:
+    problem, report, moving = segment.problem, segment.report, jax.tree.leaves(trained.system.field)
+    breaks = frozen(problem).per_sample(lambda *x: _breaks_a_law(*x, moving), segment.laws)
+    status = first_failure(
+        select(report.status != 0, UNREPORTED, report.status), (breaks, Status.BROKEN_LAW)
+    )
+    wanting = Wanting.of(problem, status, bar)
+    chosen, fixed = eqx.partition(wanting.lent_problem(), trained)
+    y0, *found = wanting.lent((y0, segment.root, segment.laws))
+    _, pull = jax.vjp(lambda x, y0: eqx.combine(x, fixed).per_sample(_root, y0, *found), chosen, y0)
+    problem_bar, y0_bar = pull(where(wanting.live, bar, 0))
+    y0_bar, problem_bar, status = wanting.finished(y0_bar, problem_bar)
+    return y0_bar, problem_bar, report._replace(status=jnp.maximum(status, 0))
