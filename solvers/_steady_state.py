@@ -92,7 +92,7 @@ def _settle(caller: JaxSettings, y0: PyTree, request: Request) -> SteadyState:
             "times, and as y0 the state that solve finds once the forcing has ended."
         )
     y = vary(flattening.flatten(y0, problem.settings.batch), varying_axes(problem))
-    finding, report = search(*frozen((problem, y)))
-    root, report = checked(problem, report, "steady-state", (finding.root, report))
-    y, _ = sweep(Equilibrium(problem, root, finding.laws, report), y, gradient="forward")
+    found, report = search(*frozen((problem, y)))
+    root, report = checked(problem, report, "steady-state", (found.root, report))
+    y, _ = sweep(Equilibrium(problem, found._replace(root=root), report), y, gradient="forward")
     return SteadyState(flattening.unflatten(y), report.status)

@@ -18,6 +18,8 @@ class Rank(NamedTuple):
     basis: PyTree
     """A unit vector for each row. Those of the independent rows span the rows."""
     column_sizes: PyTree
+    weakest: PyTree
+    """How little an independent row differs from a combination of the others."""
 
     @classmethod
     def of(cls, matrix: PyTree, eps: float) -> "Rank":
@@ -29,7 +31,8 @@ class Rank(NamedTuple):
         sizes = xp.where(sizes == 0, 1, sizes)[None]
         basis, triangle, order = linalg.qr((matrix / sizes).T, mode="economic", pivoting=True)
         place, noise = xp.argsort(order), 8 * matrix.shape[1] ** 0.5 * eps
-        return cls((xp.abs(xp.diagonal(triangle)) > noise)[place], basis.T[place], sizes)
+        gaps = xp.abs(xp.diagonal(triangle))[place]
+        return cls(gaps > noise, basis.T[place], sizes, xp.where(gaps > noise, gaps, 1).min())
 
     def combinations(self, matrix: PyTree) -> PyTree:
         """For each dependent row, its weight on each independent one. The derivative in `matrix` is

@@ -138,10 +138,12 @@ _MESSAGES = {
     "equilibrium, which the least disturbance would leave. Start a little way off it.",
     Status.DEGENERATE: "has no steady state to give, {where}: the state comes to rest where the "
     "Jacobian is singular or neutral, and no linear conservation law accounts for that. It may be "
-    "a bifurcation, or one of a continuum. Use solve over a long time.",
+    "a bifurcation, or one of a continuum: use solve over a long time. Or one process is too slow "
+    "beside another for the precision: use float64.",
     Status.BROKEN_LAW: "has no gradient to give: a parameter is zero, and any other value would "
     "break a conservation law, so that the steady state jumps. Keep that parameter out of the "
-    "arrays that are differentiated, or give it a small value.",
+    "arrays that are differentiated, or give it a small value. Or a law changes with the "
+    "parameters, and the rates are too far apart for the precision: use float64.",
 }
 
 

@@ -10,6 +10,7 @@ from adjoint._tracing.loops import batched_together, loop, repeat, select, when
 from adjoint._trees import PyTree
 
 from .._algebra.jacobian import Jacobian, uneven
+from .._algebra.linear import Factored
 from .._flow.samples import following
 from .._problem.problem import Problem
 from .laws import Laws, slope
@@ -30,6 +31,14 @@ def rounded(root: jax.Array, peak: jax.Array) -> jax.Array:
     return following(jnp.where(jnp.abs(root) <= 8 * _least(peak), 0, root), root)
 
 
+def factored(residual: Residual, y: jax.Array) -> tuple[jax.Array, Factored]:
+    """The Jacobian, and the factors of its negative. Each entry is taken in its own units, so that
+    the rounding of a large one stays out of a small one."""
+    jacobian = Jacobian.of(lambda _, y: residual(y), jnp.zeros((), y.dtype), y, None)
+    units = jnp.fmax(jnp.abs(y) / jnp.abs(y).max(), float(jnp.finfo(y.dtype).tiny) ** 0.4)
+    return jacobian.products.T, jacobian.factored(jnp.zeros_like(y), units)
+
+
 class Linearised(NamedTuple):
     residual: jax.Array
     matrix: jax.Array
@@ -39,12 +48,9 @@ class Linearised(NamedTuple):
 
     @classmethod
     def of(cls, residual: Residual, y: jax.Array) -> "Linearised":
-        jacobian = Jacobian.of(lambda _, y: residual(y), jnp.zeros((), y.dtype), y, None)
-        info, size, matrix = jnp.finfo(y.dtype), jnp.abs(y), jacobian.products.T
-        units = jnp.fmax(size / size.max(), float(info.tiny) ** 0.4)
-        solve = jacobian.factored(jnp.zeros_like(y), units).solve
+        matrix, (solve, _) = factored(residual, y)
         inverse = -jax.vmap(solve, out_axes=1)(jnp.eye(len(y), dtype=y.dtype))
-        noise = 4 * float(info.eps) * (jnp.abs(inverse) @ (jnp.abs(matrix) @ size))
+        noise = 4 * float(jnp.finfo(y.dtype).eps) * (jnp.abs(inverse) @ (jnp.abs(matrix) @ jnp.abs(y)))
         return cls(residual(y), matrix, inverse, noise)
 
 

@@ -7,12 +7,8 @@ parameters, as it does where one species decays into two.
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-
-from adjoint._trees import PyTree, is_differentiable
 
 from .._algebra.dependence import Rank
 from .._algebra.jacobian import uneven
@@ -74,12 +70,12 @@ class Laws(NamedTuple):
         found = jnp.where(is_defined[:, None, None], found, found[:1]).reshape(-1, len(y)).T
         return cls(peak, points, rows, Rank.of(found / rows, problem.settings.eps))
 
-    def _matrix(self, problem: Problem) -> jax.Array:
+    def matrix(self, problem: Problem) -> jax.Array:
         return _samples(problem, self.points).reshape(-1, len(self.row_sizes)).T / self.row_sizes
 
     def conserved(self, problem: Problem) -> jax.Array:
         """A row for each law, in the place of the entry that it decides. The others are zero."""
-        combinations = self.rank.combinations(self._matrix(problem))
+        combinations = self.rank.combinations(self.matrix(problem))
         own = jnp.diag(~self.rank.is_independent).astype(combinations.dtype)
         return own - self.row_sizes * combinations / self.row_sizes.T
 
@@ -87,32 +83,3 @@ class Laws(NamedTuple):
         self, problem: Problem, conserved: jax.Array, y0: jax.Array, y: jax.Array
     ) -> jax.Array:
         return jnp.where(self.rank.is_independent, slope(problem, y), conserved @ (y0 - y))
-
-    def broken_by(self, problem: Problem) -> PyTree:
-        """For each array of the field, the entries that are zero and keep a law only while they
-        are, as a rate of decay does. The steady state jumps as they leave zero.
-
-        A matrix is not judged, since its entries often move only together.
-        """
-        (size, count), dtype = self.rank.basis.shape, self.points.dtype
-        span = jnp.where(self.rank.is_independent[:, None], self.rank.basis, 0)
-        signs = np.random.default_rng(1).choice([-1, 1], count)
-        right, weights = (jnp.asarray(x, dtype) for x in (signs * uneven(count), uneven(size)))
-        left = (weights / self.row_sizes[:, 0]) @ self.conserved(problem) * self.row_sizes[:, 0]
-        numbers, rest = eqx.partition(problem.system.field, _is_judged)
-
-        def change(left: jax.Array, right: jax.Array) -> PyTree:
-            def product(numbers: PyTree) -> jax.Array:
-                field = eqx.combine(numbers, rest)
-                matrix = self._matrix(eqx.tree_at(lambda x: x.system.field, problem, field))
-                return left @ (matrix / self.rank.column_sizes) @ right
-
-            return jax.tree.map(jnp.abs, jax.grad(product)(numbers))
-
-        found, scale = change(left, right - span.T @ (span @ right)), change(left * weights, right)
-        noise = problem.settings.eps**0.5
-        return jax.tree.map(lambda x, a, b: (x == 0) & (a > noise * b), numbers, found, scale)
-
-
-def _is_judged(leaf: PyTree) -> bool:
-    return is_differentiable(leaf) and leaf.ndim < 2

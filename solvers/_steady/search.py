@@ -19,6 +19,8 @@ from .._problem.clock import endless, make_clock
 from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
 from .equilibrium import Finding, examine
+from .laws import Laws
+from .sensitivity import Sensitivity
 
 SAVES = np.array([0, *np.sort(uneven(62)) - 1, 1])
 """As shares of a window. They show how far the state moves, and whether it turns back."""
@@ -27,6 +29,12 @@ _SUMMED = "attempts", "t", "steps", "evaluations"
 
 _WINDOWS_AT_REST = 10
 """A state that has not settled is given up once it has hardly moved in so many."""
+
+
+class Found(NamedTuple):
+    root: jax.Array
+    laws: Laws
+    sensitivity: Sensitivity
 
 
 class _Motion(NamedTuple):
@@ -137,8 +145,8 @@ def _advance(problem: Problem, y0: jax.Array, search: _Search, active: jax.Array
 
 
 @eqx.filter_jit
-def search(problem: Problem, y0: jax.Array) -> tuple[Finding, Report]:
-    def one(problem: Problem, y0: jax.Array) -> tuple[Finding, Report]:
+def search(problem: Problem, y0: jax.Array) -> tuple[Found, Report]:
+    def one(problem: Problem, y0: jax.Array) -> tuple[Found, Report]:
         zero, none, no = jnp.zeros_like(problem.clock.start), jnp.int32(0), jnp.bool_(False)
         report = Report(none, none, zero, zero, zero + endless(zero), none, none, no)
         shapes = jax.eval_shape(examine, problem, y0, y0, y0)
@@ -147,6 +155,10 @@ def search(problem: Problem, y0: jax.Array) -> tuple[Finding, Report]:
         motion = _Motion(jnp.abs(y0), zeros, zeros, zeros != 0, none)
         start = batched_together(_Search(y0, motion, blank, report, zero, no))
         end = loop(lambda x: ~x.is_over, lambda *x: _advance(problem, y0, *x), start)
-        return end.finding, end.report
+        sensitivity = Sensitivity.of(problem, end.finding.laws)
+        status = first_failure(end.report.status, (sensitivity.hides_a_reaction, Status.DEGENERATE))
+        return Found(end.finding.root, end.finding.laws, sensitivity), end.report._replace(
+            status=status
+        )
 
     return problem.per_sample(one, y0)

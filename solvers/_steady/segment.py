@@ -1,4 +1,4 @@
-"""An equilibrium that has been found, as a segment of the engine. Each derivative is a linear solve."""
+"""An equilibrium, as a segment of the engine. Each derivative is a linear solve."""
 
 import equinox as eqx
 import jax
@@ -12,40 +12,34 @@ from .._flow.samples import UNREPORTED, Wanting, frozen, nan_unless, where
 from .._flow.segment import as_called, checked
 from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
-from .equilibrium import Linearised, rounded
-from .laws import Laws
+from .equilibrium import factored, rounded
+from .search import Found
+from .sensitivity import Sensitivity
 
 
-def _root(problem: Problem, y0: jax.Array, root: jax.Array, laws: Laws) -> jax.Array:
-    """`root`, as a function of the problem and of `y0`."""
+def _root(problem: Problem, y0: jax.Array, found: Found) -> jax.Array:
+    """The root that was found, as a function of the problem and of `y0`."""
+    root, laws, sensitivity = found
     conserved = laws.conserved(problem)
+    conserved = select(sensitivity.is_constant, frozen(conserved), conserved)
 
     def residual(y: jax.Array) -> jax.Array:
         return laws.residual(problem, conserved, y0, y)
 
-    inverse = frozen(Linearised.of(residual, frozen(root)).inverse)
+    _, factors = factored(residual, frozen(root))
 
     def solve(multiply: PyTree, b: jax.Array) -> jax.Array:
-        solvers = (lambda _, b, own=own: own @ b for own in (inverse, inverse.T))
+        solvers = (lambda _, b, own=own: -own(b) for own in factors)
         return jax.lax.custom_linear_solve(multiply, b, *solvers)
 
     return jax.lax.custom_root(residual, root, lambda _, y: y, solve)
 
 
-def _breaks_a_law(problem: Problem, laws: Laws, moving: PyTree) -> jax.Array:
-    """`moving` has, for each leaf of the field, whether its entries move."""
-    flags = cotangent_leaves(problem.system.field, laws.broken_by(problem))
-    pairs = zip(flags, moving, strict=True)
-    found = [jnp.any(a & b) for a, b in pairs if a is not None and b is not None]
-    return jnp.any(jnp.array(found, bool))
-
-
 class Equilibrium(Segment):
-    """Takes the first state to the `root`, or to NaN if the search for it failed."""
+    """Takes the first state to the root that was `found`, or to NaN if the search failed."""
 
     problem: Problem
-    root: jax.Array
-    laws: Laws
+    found: Found
     report: Report
 
     @as_called
@@ -60,32 +54,31 @@ class Equilibrium(Segment):
             return saved, None, None
         found = _backward(self, saved, y_out_bar, wanted.parameters.problem)
         y0_bar, problem_bar, _ = checked(self.problem, found[2], "backward", found)
-        return saved, y0_bar, Equilibrium(problem_bar, None, None, None)  # type: ignore[arg-type]
+        return saved, y0_bar, Equilibrium(problem_bar, None, None)  # type: ignore[arg-type]
 
 
 @eqx.filter_jit
 def _forward(segment: Equilibrium, y0: jax.Array) -> jax.Array:
-    def one(problem: Problem, y0: jax.Array, root: jax.Array, laws: Laws) -> jax.Array:
-        return _keeping_laws(
-            rounded(_root(problem, y0, root, laws), frozen(laws.peak)), problem, laws
-        )
+    def one(problem: Problem, y0: jax.Array, found: Found) -> jax.Array:
+        y = rounded(_root(problem, y0, found), frozen(found.laws.peak))
+        return _keeping_laws(y, problem.system.field, found.sensitivity)
 
-    found = segment.problem.per_sample(one, y0, segment.root, segment.laws)
-    return nan_unless(segment.report.status == 0, found)
+    return nan_unless(
+        segment.report.status == 0, segment.problem.per_sample(one, y0, segment.found)
+    )
 
 
 @eqx.filter_custom_jvp
-def _keeping_laws(y: jax.Array, problem: Problem, laws: Laws) -> jax.Array:
+def _keeping_laws(y: jax.Array, field: PyTree, sensitivity: Sensitivity) -> jax.Array:
     return y
 
 
 @_keeping_laws.def_jvp
 def _keeping_laws_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
-    y, problem, laws = primals
-    dots = cotangent_leaves(problem.system.field, tangents[1].system.field)
-    moving = [None if dot is None else dot != 0 for dot in dots]
+    y, field, sensitivity = primals
+    moving = [None if dot is None else dot != 0 for dot in cotangent_leaves(field, tangents[1])]
     dot = jnp.zeros_like(y) if tangents[0] is None else tangents[0]
-    return _keeping_laws(*primals), nan_unless(~_breaks_a_law(frozen(problem), laws, moving), dot)
+    return _keeping_laws(*primals), nan_unless(~sensitivity.has_no_derivative(moving), dot)
 
 
 @eqx.filter_jit
@@ -93,14 +86,14 @@ def _backward(
     segment: Equilibrium, y0: jax.Array, bar: jax.Array, trained: PyTree
 ) -> tuple[jax.Array, Problem, Report]:
     problem, report, moving = segment.problem, segment.report, jax.tree.leaves(trained.system.field)
-    breaks = frozen(problem).per_sample(lambda *x: _breaks_a_law(*x, moving), segment.laws)
+    breaks = problem.per_sample(lambda _, x: x.has_no_derivative(moving), segment.found.sensitivity)
     status = first_failure(
         select(report.status != 0, UNREPORTED, report.status), (breaks, Status.BROKEN_LAW)
     )
     wanting = Wanting.of(problem, status, bar)
     chosen, fixed = eqx.partition(wanting.lent_problem(), trained)
-    y0, *found = wanting.lent((y0, segment.root, segment.laws))
-    _, pull = jax.vjp(lambda x, y0: eqx.combine(x, fixed).per_sample(_root, y0, *found), chosen, y0)
+    y0, found = wanting.lent((y0, segment.found))
+    _, pull = jax.vjp(lambda x, y0: eqx.combine(x, fixed).per_sample(_root, y0, found), chosen, y0)
     problem_bar, y0_bar = pull(where(wanting.live, bar, 0))
     y0_bar, problem_bar, status = wanting.finished(y0_bar, problem_bar)
     return y0_bar, problem_bar, report._replace(status=jnp.maximum(status, 0))

@@ -1,0 +1,79 @@
+"""How the conservation laws change with the parameters of the field."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adjoint._trees import PyTree, is_differentiable
+
+from .._algebra.jacobian import uneven
+from .._problem.problem import Problem
+from .laws import Laws
+
+
+class Sensitivity(NamedTuple):
+    is_constant: jax.Array
+    """Whether the laws are the same for other parameters. Their derivative would be only noise."""
+    is_blurred: jax.Array
+    """Whether they do change, and rounding leaves that change no digit."""
+    hides_a_reaction: jax.Array
+    """Whether a parameter breaks a law, by too little for the Jacobian to show it."""
+    breaking: list[jax.Array | None]
+    """For each leaf of the field, the entries that keep a law only while they are zero, as a rate of
+    decay does. A matrix is not judged, since its entries often move only together."""
+
+    @classmethod
+    def of(cls, problem: Problem, laws: Laws) -> "Sensitivity":
+        leaves, structure = jax.tree.flatten(problem.system.field)
+        numbers, rest = eqx.partition(leaves, is_differentiable)
+        rank, rows, eps = laws.rank, laws.row_sizes, problem.settings.eps
+        conserved = laws.conserved(problem) * rows.T / rows
+
+        def matrix(numbers: PyTree) -> jax.Array:
+            field = jax.tree.unflatten(structure, eqx.combine(numbers, rest))
+            changed = eqx.tree_at(lambda x: x.system.field, problem, field)
+            return laws.matrix(changed) / rank.column_sizes
+
+        def holds(found: jax.Array, share: float) -> jax.Array:
+            return jnp.all(jnp.abs(conserved @ found) <= share * jnp.abs(found).max(0)[None])
+
+        shares = _scattered(numbers)
+        zeros = jax.tree.map(lambda x, share: jnp.where(x == 0, share, 0), numbers, shares)
+        moved = jax.tree.map(lambda x, a, b: x + (x * a + b) / 16, numbers, shares, zeros)
+        noise = 8 * rank.basis.shape[1] ** 0.5 * eps
+        is_constant = holds(matrix(moved), noise)
+        is_constant &= holds(jax.jvp(matrix, (numbers,), (zeros,))[1], eps**0.5)
+        is_blurred = ~is_constant & (rank.weakest < min(1e6 * eps, 1e-2))
+
+        # A law is broken by a change of the matrix that no combination of its rows can match.
+        (size, count), span = rank.basis.shape, rank.basis * rank.is_independent[:, None]
+        signs = np.random.default_rng(1).choice([-1, 1], count)
+        right, weights = (jnp.asarray(x, rows.dtype) for x in (signs * uneven(count), uneven(size)))
+        left, pull = weights @ conserved, jax.vjp(matrix, numbers)[1]
+        pairs = (left, right - span.T @ (span @ right)), (weights * signs[:size].astype(rows.dtype), right)
+        found, scales = (jax.tree.map(jnp.abs, pull(jnp.outer(*pair))[0]) for pair in pairs)
+
+        def is_hidden(x: jax.Array, effect: jax.Array, scale: jax.Array) -> jax.Array:
+            return jnp.any((x != 0) & (effect > scale / 200) & (jnp.abs(x) * effect < 10 * noise))
+
+        def breaks(x: jax.Array, effect: jax.Array, scale: jax.Array) -> jax.Array | None:
+            return (x == 0) & (effect > eps**0.5 * scale) if x.ndim < 2 else None
+
+        hidden = jax.tree.leaves(jax.tree.map(is_hidden, numbers, found, scales))
+        breaking = jax.tree.map(breaks, numbers, found, scales)
+        return cls(is_constant, is_blurred, jnp.any(jnp.array(hidden, bool)), breaking)
+
+    def has_no_derivative(self, moving: list[PyTree]) -> jax.Array:
+        """`moving` says, for each leaf of the field, whether its entries move."""
+        pairs = [(a, b) for a, b in zip(self.breaking, moving, strict=True) if b is not None]
+        each = [jnp.any((self.is_blurred | (False if a is None else a)) & b) for a, b in pairs]
+        return jnp.any(jnp.array(each, bool))
+
+
+def _scattered(numbers: list[PyTree]) -> list[PyTree]:
+    """A number from 0.5 to 1.5 for each entry."""
+    rng = np.random.default_rng(2)
+    return jax.tree.map(lambda x: jnp.asarray(rng.uniform(0.5, 1.5, x.shape), x.dtype), numbers)
