@@ -15,6 +15,7 @@ from . import (
     changing_circuits,
     circuits,
     dynamics,
+    equations,
     modelling,
     odes,
     open_systems,
@@ -57,6 +58,7 @@ def main() -> None:
     groups |= dict.fromkeys(dynamics.BENCHMARKS, dynamics.run)
     groups |= dict.fromkeys(open_systems.BENCHMARKS, open_systems.run)
     groups |= dict.fromkeys(modelling.BENCHMARKS, modelling.run)
+    groups |= dict.fromkeys(equations.BENCHMARKS, equations.run)
     groups |= dict.fromkeys(training.BENCHMARKS, training.run)
     groups |= {
         "pennylane": lambda _: pennylane_device.run(pennylane_device.BENCHMARKS),

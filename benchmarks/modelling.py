@@ -19,15 +19,22 @@ from .ode_race import Contender, jitted, ours, race, with_diffrax
 from .ode_workloads import mlp, robertson_rates
 
 
-def _cvodes(field: Callable, y0: Any, ts: Any, parameters: Any, reverse: bool) -> Contender:
+def sundials(
+    field: Callable, y0: Any, ts: Any, parameters: Any, reverse: bool, constraints: int = 0
+) -> Contender:
+    """CVODES, or IDAS if the last entries are algebraic."""
     y, p = casadi.SX.sym("y", len(y0)), casadi.SX.sym("p", len(parameters))
-    system, given = {"x": y, "p": p, "ode": field(y, p)}, casadi.MX.sym("p", len(parameters))
+    given, n, rows = casadi.MX.sym("p", len(parameters)), len(y0) - constraints, field(y, p)
+    system = {"x": y[:n], "p": p, "ode": rows[:n]}
+    system |= {"z": y[n:], "alg": rows[n:]} if constraints else {}
 
     def at(tolerance: float) -> Callable[[], Any]:
         options = {"reltol": tolerance, "abstol": tolerance, "max_num_steps": 10**6}
         options |= {"linear_solver": "csparse"}
-        solve = casadi.integrator("solve", "cvodes", system, ts[0], ts[1:], options)
-        total = casadi.sumsqr(solve(x0=y0, p=given)["xf"]) / (len(ts) * len(y0))
+        name = "idas" if constraints else "cvodes"
+        solve = casadi.integrator("solve", name, system, ts[0], ts[1:], options)
+        found = solve(x0=y0[:n], z0=y0[n:], p=given)
+        total = casadi.sumsqr(casadi.vertcat(found["xf"], found["zf"])) / (len(ts) * len(y0))
         slopes = (
             casadi.gradient(total, given)
             if reverse
@@ -50,8 +57,8 @@ def robertson() -> list[Row]:
     y0, ts, p = np.eye(3)[0], np.r_[0, np.logspace(-3, 5, 15)], np.log([0.04, 3e7, 1e4])
     symbolic = functools.partial(robertson_rates, casadi.vcat, casadi.exp)
     contenders = ours(field, y0, ts, p, method="stiff") | {
-        "CVODES forward": _cvodes(symbolic, y0, ts, p, False),
-        "CVODES adjoint": _cvodes(symbolic, y0, ts, p, True),
+        "CVODES forward": sundials(symbolic, y0, ts, p, False),
+        "CVODES adjoint": sundials(symbolic, y0, ts, p, True),
         "diffrax Kvaerno5": jitted(by_diffrax, p),
     }
     return race("robertson", contenders, 1e-5, 5, 1e-11)
@@ -86,7 +93,7 @@ def brusselator() -> list[Row]:
     contenders = ours(field, *problem, method="stiff", options=options)
     return race(
         "brusselator",
-        contenders | {"CVODES adjoint": _cvodes(symbolic, *problem, True)},
+        contenders | {"CVODES adjoint": sundials(symbolic, *problem, True)},
         1e-4,
         1,
         1e-9,

@@ -52,7 +52,8 @@ class Plan(NamedTuple):
         xp, owners = jnp if isinstance(self.owners, jax.Array) else np, self.owners[..., :-1]
         index = xp.broadcast_to(xp.arange(owners.shape[-1]), owners.shape)
         firsts = xp.where(owners != xp.roll(owners, 1, -1), index, 0)
-        return index - xp.maximum.accumulate(firsts, axis=-1) if owners.size else index
+        running = np.maximum.accumulate if xp is np else jax.lax.cummax
+        return index - running(firsts, owners.ndim - 1) if owners.size else index
 
     def rounds(self, block: int) -> PyTree:
         ranks = self.ranks()

@@ -40,7 +40,8 @@ class Found(NamedTuple):
 class _Motion(NamedTuple):
     """What the windows so far have shown."""
 
-    peak: jax.Array
+    extreme: jax.Array
+    """The value of each entry that was furthest from zero."""
     swing: jax.Array
     """The range of each entry in the last window."""
     early_swing: jax.Array
@@ -48,6 +49,10 @@ class _Motion(NamedTuple):
     turns: jax.Array
     resting: jax.Array
     """For how many windows it has hardly moved."""
+
+    @property
+    def peak(self) -> jax.Array:
+        return jnp.abs(self.extreme)
 
     @property
     def shares(self) -> jax.Array:
@@ -58,7 +63,8 @@ class _Motion(NamedTuple):
         return max(1e-6, 100 * float(jnp.finfo(self.peak.dtype).eps))
 
     def after(self, ys: jax.Array, is_early: jax.Array) -> "_Motion":
-        new = self._replace(peak=jnp.maximum(self.peak, jnp.abs(ys).max(0)), swing=jnp.ptp(ys, 0))
+        low, high = jnp.minimum(ys.min(0), self.extreme), jnp.maximum(ys.max(0), self.extreme)
+        new = self._replace(extreme=jnp.where(high >= -low, high, low), swing=jnp.ptp(ys, 0))
         travel, eps = jnp.abs(jnp.diff(ys, axis=0)).sum(0), float(jnp.finfo(ys.dtype).eps)
         turns = (travel > 2.5 * new.swing) & (new.shares > 100 * self.stillness)
         # A slow drift is not rest: it moves further in each window.
@@ -69,6 +75,11 @@ class _Motion(NamedTuple):
             turns=turns & ~is_first,
             resting=select(new.shares.max() <= most, self.resting + 1, 0),
         )
+
+    def on_own_side(self, y: jax.Array) -> jax.Array:
+        """An entry that dies out can overshoot zero by its error, to where a field is clipped."""
+        is_tiny = jnp.abs(y) < self.stillness / 10 * self.peak
+        return jnp.where(is_tiny, jnp.copysign(y, self.extreme), y)
 
     def oscillates(self, least: float, most: float) -> jax.Array:
         """Whether the swing has changed by a factor within these bounds."""
@@ -103,7 +114,7 @@ def _window(problem: Problem, y: jax.Array, length: jax.Array, growth: jax.Array
 
 def _advance(problem: Problem, y0: jax.Array, search: _Search, active: jax.Array) -> _Search:
     time, limit = search.length.dtype, jnp.asarray(problem.forward.max_steps)
-    finding = examine(problem, y0, search.y, search.motion.peak)
+    finding = examine(problem, y0, search.motion.on_own_side(search.y), search.motion.peak)
     growth, fastest = finding.fastest_growing.astype(time), finding.fastest.astype(time)
     wanted = select(search.length > 0, search.length, select(fastest > 0, 4 / fastest, 1))
     is_stuck = finding.is_unstable & finding.is_on_it
@@ -152,7 +163,7 @@ def search(problem: Problem, y0: jax.Array) -> tuple[Found, Report]:
         shapes = jax.eval_shape(examine, problem, y0, y0, y0)
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         zeros = jnp.zeros_like(y0)
-        motion = _Motion(jnp.abs(y0), zeros, zeros, zeros != 0, none)
+        motion = _Motion(y0, zeros, zeros, zeros != 0, none)
         start = batched_together(_Search(y0, motion, blank, report, zero, no))
         end = loop(lambda x: ~x.is_over, lambda *x: _advance(problem, y0, *x), start)
         sensitivity = Sensitivity.of(problem, end.finding.laws)

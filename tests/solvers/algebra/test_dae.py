@@ -216,7 +216,8 @@ def test_robertson_agrees_with_idas():
     idas = casadi.integrator("idas", "idas", system, 0, ts, {"reltol": 1e-10, "abstol": 1e-14})
     logs = casadi.MX.sym("logs", 3)
     last = casadi.sum2(idas(x0=[1, 0], z0=0, p=logs)["zf"])
-    expected = casadi.Function("f", [logs], [last, casadi.jacobian(last, logs)])(np.log(rates))
+    slopes = casadi.jtimes(last, logs, casadi.DM.eye(3))
+    expected = casadi.Function("f", [logs], [last, slopes])(np.log(rates))
 
     def loss(logs):
         given = jnp.array([1, 0, 0.5]), [0, *ts], jnp.exp(logs)

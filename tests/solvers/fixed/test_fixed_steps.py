@@ -105,7 +105,8 @@ def test_it_agrees_with_the_adaptive_solve_between_its_steps():
 
 def gradient_of(steps):
     def loss(y0):
-        return fixed(lambda t, y, _: jnp.sin(y), y0, np.linspace(0, 1, 5), step=1 / steps).ys.sum()
+        given = {"step": 1 / steps, "max_steps": steps}
+        return fixed(lambda t, y, _: jnp.sin(y), y0, np.linspace(0, 1, 5), **given).ys.sum()
 
     return jax.jit(jax.grad(loss)).trace(jnp.ones(4096))
 
