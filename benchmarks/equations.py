@@ -48,7 +48,7 @@ def _timed(
         notes[name] = f"compiled in {compiling:.1f} s, {held / 2**20:.3g} MiB"
         if name not in on_other_paths:
             check_agreement(name, gradients[name], gradients["adjoint"], 1e-3)
-    seconds = time_in_turn(calls, rounds=3)
+    seconds = time_in_turn(calls, rounds=5)
     detail = "; ".join(f"{name} {show_seconds(seconds[name])}, {notes[name]}" for name in calls)
     own = seconds.pop("adjoint")
     return [Row(label, min(seconds.values()) / own, "x", target, detail=detail)]
@@ -105,7 +105,9 @@ def neural_sde(paths: int = 256, steps: int = 1000) -> list[Row]:
         return jnp.broadcast_to(p[1], y.shape) * jax.nn.sigmoid(y)
 
     def by_adjoint(p: Any) -> jax.Array:
-        return solvers.solve_sde(drift, diffusion, y0, ts, key, p, step=h, batch=True, throw=False).ys
+        return solvers.solve_sde(
+            drift, diffusion, y0, ts, key, p, step=h, batch=True, throw=False
+        ).ys
 
     class Diagonal(diffrax.ControlTerm):
         """For all the paths as one state, which is quicker than `vmap`."""
@@ -131,11 +133,11 @@ def neural_sde(paths: int = 256, steps: int = 1000) -> list[Row]:
         def evaluate(self, t0: Any, t1: Any = None, left: bool = True, **_: Any) -> jax.Array:
             return h**0.5 * self.draw(jnp.round(t0 / h).astype(jnp.int32))
 
-    def as_adjoint(step: jax.Array) -> jax.Array:
-        def one(i: jax.Array) -> jax.Array:
-            return jax.random.normal(functools.reduce(jax.random.fold_in, (i, 0, step), key), (8,))
-
-        return jax.vmap(one)(jnp.arange(paths))
+    # The increments of adjoint's paths, which are drawn before the timing begins.
+    every_time = np.linspace(0, float(ts[-1]), steps + 1)
+    still, unit = (lambda t, y, _, x=x: jnp.full_like(y, x) for x in (0, 1))
+    motion = solvers.solve_sde(still, unit, 0 * y0, every_time, key, step=h, batch=True).ys
+    stored = jnp.diff(motion, axis=1).swapaxes(0, 1) / h**0.5
 
     def at_once(step: jax.Array) -> jax.Array:
         return jax.random.normal(jax.random.fold_in(key, step), y0.shape)
@@ -145,7 +147,9 @@ def neural_sde(paths: int = 256, steps: int = 1000) -> list[Row]:
     every_step = diffrax.RecursiveCheckpointAdjoint(steps)
     contenders = {
         "adjoint": by_adjoint,
-        "diffrax, same path": functools.partial(by_diffrax, SteppedPath(as_adjoint), every_step),
+        "diffrax, stored noise": functools.partial(
+            by_diffrax, SteppedPath(lambda step: stored[step]), every_step
+        ),
         "diffrax, one draw": functools.partial(by_diffrax, SteppedPath(at_once), every_step),
         "diffrax, tree": functools.partial(by_diffrax, tree, every_step),
     }

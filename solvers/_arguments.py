@@ -47,7 +47,8 @@ _ANCHOR_BYTES = 2**20
 _STATES_PER_ANCHOR = 9
 _THREAD_ANCHORS = 128
 """A `vmap` may give this tape to a million samples, unseen."""
-_CHECKPOINT_BYTES = 2**28
+_CHECKPOINTS = (2**24, 1024), (2**28, 256), (2**62, 64)
+"""Of fixed steps: up to so many states, if they fit in so many bytes."""
 _DENSE_STEPS = 4096
 
 
@@ -182,7 +183,7 @@ def _with_anchors(problem: Problem, request: Request, flattening: Flattening) ->
     if request.options.anchors is not None:
         anchors = _count("anchors", request.options.anchors, 0)
     elif problem.settings.marches:
-        anchors = min(max(_CHECKPOINT_BYTES // state_bytes, 64), 256)
+        anchors = max(min(budget // state_bytes, most) for budget, most in _CHECKPOINTS)
     elif obstacle_to_threads(problem) is None:
         # A thread reuses a long stretch of forward steps far more often than a short one.
         most = tuning().threads_tape_bytes // (_STATES_PER_ANCHOR * state_bytes)

@@ -61,7 +61,7 @@ def solve_sde(
         method: "euler" (Euler-Maruyama), the default for Itô's calculus; "heun", the default for
             Stratonovich's; or "milstein", for diagonal noise.
         gradient: "forward" also allows `jax.jvp` and `jax.jacfwd`, and makes reverse mode slower.
-        checkpoints: How many states a gradient may keep. By default 64 to 256, by their size.
+        checkpoints: How many states a gradient may keep. By default 64 to 1,024, by their size.
     """
     method = method or ("heun" if calculus == "stratonovich" else "euler")
     chosen = noise, calculus, method, gradient

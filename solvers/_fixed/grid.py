@@ -55,10 +55,14 @@ class Plan(NamedTuple):
         running = np.maximum.accumulate if xp is np else jax.lax.cummax
         return index - running(firsts, owners.ndim - 1) if owners.size else index
 
-    def rounds(self, block: int) -> PyTree:
+    def repeats(self, block: int) -> PyTree:
+        """For each such save that needs its step taken again, the number of that round; else -1."""
         ranks = self.ranks()
-        repeated = ((ranks > 0) & (ranks % max(block, 1) == 0)).sum(-1, dtype=np.int32)
-        return ((self.steps + repeated) * (self.steps > 0)).max()
+        again = (ranks > 0) & (ranks % max(block, 1) == 0)
+        return (self.owners[..., :-1] + again.cumsum(-1, dtype=np.int32) + 1) * again - 1
+
+    def rounds(self, repeats: PyTree) -> PyTree:
+        return ((self.steps + (repeats >= 0).sum(-1, dtype=np.int32)) * (self.steps > 0)).max()
 
 
 class _Counts(NamedTuple):
@@ -94,6 +98,7 @@ class Grid(Course):
     """The first save and the last need no round. Each round writes a `block` of the others."""
 
     plan: Plan
+    repeats: PyTree
     scheme: Scheme = eqx.field(static=True)
     block: int = eqx.field(static=True)
     rounds: int | None = eqx.field(static=True)
@@ -113,7 +118,7 @@ class Grid(Course):
         if any(x is None for x in given):
             block = min(max(ts.shape[-1] - 2, 0), SAVES_IN_A_ROUND if is_cheap else 1)
             plan = Plan.of(*jax.lax.stop_gradient((ts, step_size(problem))), limit, eps)
-            return cls(axis, plan, scheme, block, None, False, False)
+            return cls(axis, plan, plan.repeats(block), scheme, block, None, False, False)
 
         numbers: list[PyTree] = [np.asarray(x, float) for x in given]
         plan = Plan.of(np.broadcast_to(numbers[0], ts.shape), numbers[1].min(), numbers[2], eps)
@@ -121,13 +126,20 @@ class Grid(Course):
         # Spare rows cost something in every round.
         block = min(block, 8 + 8 * ts.shape[-1] // max(plan.steps.max(), 1) if is_cheap else 1)
         on_grid = (bool(x.all()) for x in (plan.on_grid[..., :-1], plan.on_grid[..., -1:]))
-        rounds = max(int(plan.rounds(block)), 1)
+        rounds = max(int(plan.rounds(repeats := plan.repeats(block))), 1)
         return cls(
-            axis, plan, scheme, block, rounds, next(on_grid), next(on_grid) and ts.shape[-1] > 1
+            axis,
+            plan,
+            repeats,
+            scheme,
+            block,
+            rounds,
+            next(on_grid),
+            next(on_grid) and ts.shape[-1] > 1,
         )
 
     def count(self, problem: Problem, y0: jax.Array) -> int | jax.Array:
-        return self.rounds or most_of_any_sample(self.plan.rounds(self.block))
+        return self.rounds or most_of_any_sample(self.plan.rounds(self.repeats))
 
     def begin(self, problem: Problem, y0: jax.Array) -> Place:
         return Place(y0, None, _Counts(jnp.int32(0), jnp.int32(0)))
@@ -205,10 +217,8 @@ class Grid(Course):
             *((failed & flag, cause) for flag, cause in self.scheme.cause(has_grown)),
         )
         # Rounds that only wrote saves took no step.
-        ranks = plan.ranks()
-        repeats = (ranks > 0) & (ranks % max(self.block, 1) == 0)
-        before = plan.owners[:-1] + jnp.cumsum(repeats) <= health.rounds
-        steps = jnp.minimum(health.rounds - jnp.sum(repeats & before, dtype=jnp.int32), plan.steps)
+        idle = jnp.sum((self.repeats >= 0) & (self.repeats <= health.rounds), dtype=jnp.int32)
+        steps = jnp.minimum(health.rounds - idle, plan.steps)
         reached = ts[0] + window.sign * steps.astype(ts.dtype) * step_size(problem)
         t = select(status == 0, ts[-1], reached.astype(ts.dtype))
         attempts = select(plan.steps == 0, jnp.asarray(problem.forward.max_steps, jnp.int32), steps)

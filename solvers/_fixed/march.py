@@ -16,6 +16,7 @@ from adjoint._tracing.loops import repeat
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree, fill_zeros, is_zero
 
+from .._compiled import Pass, xla_form
 from .._flow.samples import UNREPORTED, Wanting, frozen, nan_unless, where
 from .._flow.segment import as_called, checked, filled_probe
 from .._forward.integrate import Values
@@ -132,7 +133,7 @@ class March(Segment):
         return self._solve(y, keep=True)
 
     def _solve(self, y: jax.Array, keep: bool) -> PyTree:
-        values, kept = _forward_pass(self.problem, self.course, y, keep)
+        values, kept = _compiled(self.problem, self.course, y, keep, one_pass=_forward_pass)
         values, report = checked(self.problem, kept.report, "forward", (values, kept.report))
         return values.states[..., -1, :], (values, report), (y, values, kept)
 
@@ -145,11 +146,25 @@ class March(Segment):
         if is_zero((bars, y_out_bar)):
             return y0, None, None
         bars, trained = fill_zeros(values, bars).with_final(y_out_bar), wanted.parameters.problem
-        found = _backward_pass(self.problem, self.course, y0, kept, bars, trained)
+        found = _compiled(
+            self.problem, self.course, y0, kept, bars, trained, one_pass=_backward_pass
+        )
         y0_bar, problem_bar, report = checked(self.problem, found[2], "backward", found)
         status = jnp.where(kept.report.status != 0, kept.report.status, report.status)
         probe_bar = self.probe and filled_probe(self.probe, report._replace(status=status))
         return y0, y0_bar, March(problem_bar, None, probe_bar)  # type: ignore[arg-type]
+
+
+@eqx.filter_custom_jvp
+@eqx.filter_jit
+def _compiled(problem: Problem, *args: PyTree, one_pass: Pass) -> PyTree:
+    return xla_form(problem)(one_pass, problem, *args)
+
+
+@_compiled.def_jvp
+def _compiled_jvp(primals: PyTree, tangents: PyTree, *, one_pass: Pass) -> PyTree:
+    """The hint that makes a small pass one kernel has no derivative."""
+    return eqx.filter_jvp(one_pass, primals, tangents)
 
 
 def _schedule(problem: Problem, count: int | jax.Array) -> Schedule:

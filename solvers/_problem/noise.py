@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from adjoint._tracing.closures import Hoisted, hoist
 from adjoint._trees import PyTree
 
 from .flattening import Flattening
+from .normals import Words, normals
 
 
 class Noise(eqx.Module):
@@ -50,10 +51,11 @@ class Diffusion(NamedTuple):
                 return matrix(t, y) @ dw
             return matrix(t, y) * (dw if count == len(entries) else dw[entries])
 
+        key = jax.random.wrap_key_data(self.key_data, impl=self.key_kind)
+        keys = cast(Words, jnp.unstack(jax.random.bits(key, (2, count), np.uint32)))
+
         def draw(step: jax.Array, node: jax.Array) -> jax.Array:
-            key = jax.random.wrap_key_data(self.key_data, impl=self.key_kind)
-            key = jax.random.fold_in(jax.random.fold_in(key, node), step)
-            return jax.random.normal(key, (count,), layout.dtype)
+            return normals(keys, step, node, layout.dtype)
 
         counter = jnp.int32(0)
         return Noise(trace(kick, like((count,), layout.dtype)), hoist(draw, counter, counter))

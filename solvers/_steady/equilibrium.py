@@ -50,7 +50,9 @@ class Linearised(NamedTuple):
     def of(cls, residual: Residual, y: jax.Array) -> "Linearised":
         matrix, (solve, _) = factored(residual, y)
         inverse = -jax.vmap(solve, out_axes=1)(jnp.eye(len(y), dtype=y.dtype))
-        noise = 4 * float(jnp.finfo(y.dtype).eps) * (jnp.abs(inverse) @ (jnp.abs(matrix) @ jnp.abs(y)))
+        noise = (
+            4 * float(jnp.finfo(y.dtype).eps) * (jnp.abs(inverse) @ (jnp.abs(matrix) @ jnp.abs(y)))
+        )
         return cls(residual(y), matrix, inverse, noise)
 
 

@@ -53,7 +53,10 @@ class Sensitivity(NamedTuple):
         signs = np.random.default_rng(1).choice([-1, 1], count)
         right, weights = (jnp.asarray(x, rows.dtype) for x in (signs * uneven(count), uneven(size)))
         left, pull = weights @ conserved, jax.vjp(matrix, numbers)[1]
-        pairs = (left, right - span.T @ (span @ right)), (weights * signs[:size].astype(rows.dtype), right)
+        pairs = (
+            (left, right - span.T @ (span @ right)),
+            (weights * signs[:size].astype(rows.dtype), right),
+        )
         found, scales = (jax.tree.map(jnp.abs, pull(jnp.outer(*pair))[0]) for pair in pairs)
 
         def is_hidden(x: jax.Array, effect: jax.Array, scale: jax.Array) -> jax.Array:
