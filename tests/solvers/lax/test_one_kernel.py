@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from adjoint.solvers import solve
-from tests.solvers.systems import TIGHT
+from tests.solvers.systems import TIGHT, decay
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:builtin type event_stats:DeprecationWarning"),
@@ -67,6 +67,12 @@ def test_a_gradient_takes_a_few_operations_however_many_its_steps():
     np.testing.assert_allclose(found, -np.tanh(np.arcsinh(np.sinh(1) * np.exp(-5))), rtol=1e-4)
 
 
+def test_a_vmap_takes_the_hint_away():
+    gradient = jax.grad(lambda k: solve(decay, 1.0, [0, 1.0], k, throw=False).ys[-1])
+    alone, mapped = jax.jit(gradient).lower(1.0), jax.jit(jax.vmap(gradient)).lower(jnp.ones(2))
+    assert ["small_call" in x.as_text() for x in (alone, mapped)] == [True, False]
+
+
 def every_tried_operation(t, y, p):
     z, x = y
     a, b = jnp.split(x, 2)
@@ -85,20 +91,16 @@ def every_tried_operation(t, y, p):
 @pytest.mark.slow
 def test_the_hint_changes_no_result():
     """XLA may decline the hint for a pass as large as this, but must not abort or go wrong."""
-    p = jnp.array([0.7, 0.2])
 
-    def gradient_of(field, gradient):
-        def loss(p, ts):
-            given = {"gradient": gradient, "throw": False, **TIGHT}
-            z, x = solve(field, (1j, jnp.ones(4)), ts, p, **given).ys
-            return jnp.sum(z.real) + jnp.sum(x**2)
+    def loss(x, field):
+        z, y = solve(field, (1j, jnp.ones(4)), x[2:], x[:2], throw=False, **TIGHT).ys
+        return jnp.sum(z.real) + jnp.sum(y**2)
 
-        return lambda p: jax.grad(loss, (0, 1))(p, jnp.array([0, 0.3, 0.5]))
-
-    continuous = gradient_of(every_tried_operation, "continuous")
-    hinted = jax.jit(continuous).lower(p)
-    mapped = jax.jit(jax.vmap(continuous)).lower(jnp.stack([p, p]))
-    plain = jax.jit(gradient_of(without_hint(every_tried_operation), "discrete")).lower(p)
-    assert ["small_call" in x.as_text() for x in (hinted, mapped, plain)] == [True, False, False]
-    found, expected = (np.hstack(program.compile()(p)) for program in (hinted, plain))
-    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    x = np.array([0.7, 0.2, 0.01, 0.3, 0.5])
+    hinted = jax.jit(lambda x: jax.value_and_grad(loss)(x, every_tried_operation)).lower(x)
+    # Differences are the reference, since a backward pass takes far longer to compile.
+    plain = jax.jit(lambda x: loss(x, without_hint(every_tried_operation))).lower(x)
+    assert ["small_call" in one.as_text() for one in (hinted, plain)] == [True, False]
+    value = plain.compile()
+    slopes = [(value(x + step) - value(x - step)) / 2e-4 for step in 1e-4 * np.eye(5)]
+    np.testing.assert_allclose(np.hstack(hinted.compile()(x)), [value(x), *slopes], rtol=1e-5)
