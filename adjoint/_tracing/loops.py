@@ -160,17 +160,29 @@ def read(rows: PyTree, index: jax.Array | int) -> PyTree:
     )
 
 
-def write(rows: Carry, index: jax.Array | int, row: PyTree, axis: int = 0) -> Carry:
+@jax.custom_jvp
+def write(rows: Carry, index: jax.Array | int, row: PyTree) -> Carry:
     """Replace one row of each array of a pytree, in place where XLA can."""
+    return _write_along(0, rows, index, row)
 
-    def one(x: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(
-            x, new, index, axis, allow_negative_indices=False
-        )
 
+@functools.partial(write.defjvp, symbolic_zeros=True)
+def _write_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    """JAX's own tangent of a `custom_vmap` recurses without end if only the tangents are mapped."""
+
+    def moved(*dots: PyTree) -> PyTree:
+        if all(isinstance(dot, SymbolicZero) for dot in dots):
+            return dots[0]
+        x, new = (jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in dots)
+        return _update_row(0, x, primals[1], new)
+
+    return write(*primals), jax.tree.map(moved, tangents[0], tangents[2])
+
+
+def _write_along(axis: int, rows: Carry, index: jax.Array | int, row: PyTree) -> Carry:
     @jax.custom_batching.custom_vmap
     def update(rows: Carry, index: jax.Array, row: PyTree) -> Carry:
-        return jax.tree.map(lambda x, new: one(x, index, new), rows, row)
+        return jax.tree.map(lambda x, new: _update_row(axis, x, index, new), rows, row)
 
     # JAX would scatter even at an index that all samples share, and with an index for every axis.
     @update.def_vmap
@@ -179,30 +191,17 @@ def write(rows: Carry, index: jax.Array | int, row: PyTree, axis: int = 0) -> Ca
     ) -> tuple[PyTree, PyTree]:
         rows, row = mapped_throughout(size, (batched[0], batched[2]), (rows, row))
         if batched[1]:
-            each = jax.vmap(one if axis else _scatter_row)
+            each = jax.vmap(functools.partial(_update_row, axis) if axis else _scatter_row)
             result = jax.tree.map(lambda x, new: each(x, index, new), rows, row)
         else:
-            result = write(rows, index, row, axis + 1)
+            result = _write_along(axis + 1, rows, index, row)
         return result, jax.tree.map(lambda _: True, result)
 
-    # JAX's own tangent of a `custom_vmap` goes wrong if a `vmap` maps the tangents alone.
-    @jax.custom_jvp
-    def differentiable(rows: Carry, index: jax.Array | int, row: PyTree) -> Carry:
-        return update(rows, index, row)
+    return update(rows, index, row)
 
-    @functools.partial(differentiable.defjvp, symbolic_zeros=True)
-    def with_tangent(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-        def moved(*dots: PyTree) -> PyTree:
-            if all(isinstance(dot, SymbolicZero) for dot in dots):
-                return dots[0]
-            x, new = (
-                jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in dots
-            )
-            return one(x, primals[1], new)
 
-        return differentiable(*primals), jax.tree.map(moved, tangents[0], tangents[2])
-
-    return differentiable(rows, index, row)
+def _update_row(axis: int, x: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(x, new, index, axis, allow_negative_indices=False)
 
 
 def _scatter_row(x: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:
