@@ -1,8 +1,8 @@
 """Learn the drift of a hidden noisy process from sparse, noisy measurements.
 
-The model is a latent SDE (Li, Wong, Chen and Duvenaud, AISTATS 2020). A second drift, which sees the
-measurements, steers each path through them, and pays for that by Girsanov's formula. The data are
-simulated from a double well. Run with `python -m examples.latent_sde`.
+The model is a latent SDE (Li, Wong, Chen and Duvenaud, AISTATS 2020). A second drift, which sees
+the measurements, steers each path through them, and pays for that by Girsanov's formula. The data
+are simulated from a double well. Run with `python -m examples.latent_sde`.
 """
 
 from pathlib import Path

@@ -76,8 +76,8 @@ def _count(name: str, value: Any, least: int) -> int:
 def count_samples(y0: PyTree, ts: Times, batch: bool) -> int | None:
     if any(map(is_per_sample, jax.tree.leaves((y0, ts), is_leaf=is_per_sample))):
         raise TypeError(
-            "PerSample marks only args, jump times and mass. With batch=True, y0 leads with the batch "
-            "axis, and ts may, with no mark."
+            "PerSample marks only args, jump times and mass. With batch=True, y0 leads with the "
+            "batch axis, and ts may, with no mark."
         )
     if not batch:
         return None

@@ -28,7 +28,7 @@ def run(
     given: tuple[PyTree, PyTree] | None = None,
     scheme: Scheme | None = None,
 ) -> tuple[Values, Summary]:
-    """`given` are the times and the limits on the step as the user gave them, which may be known."""
+    """`given` are the times and the limits on the step, as the user gave them."""
     if not problem.settings.marches:
         return sweep(Flow(problem, probe), y0, gradient=gradient)[1]
 

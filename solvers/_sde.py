@@ -85,7 +85,7 @@ def solve_sde(
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(samples, dtype=jnp.uint32))
         data = PerSample(jax.random.key_data(keys))
     given = Diffusion(diffusion, noise == "general", data, jax.random.key_impl(key))
-    ts, step = (x if known(x) is not None else _constant(jnp.asarray(x)) for x in (ts, step))
+    ts, step = _fixed(ts), _fixed(step)
     request = Request(
         Functions(drift, args, diffusion=given, name="drift"),
         ts,
@@ -110,6 +110,10 @@ def _typed(key: PyTree) -> jax.Array:
         f"key is {found}. Give one key, such as jax.random.key(0), after ts. With batch=True, "
         "each sample gets a path of its own from it."
     )
+
+
+def _fixed(times: PyTree) -> PyTree:
+    return times if known(times) is not None else _constant(jnp.asarray(times))
 
 
 @jax.custom_jvp

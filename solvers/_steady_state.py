@@ -67,9 +67,9 @@ def steady_state(
     size = sum(Flattening.of(y0, batch).sizes)
     if size > _LARGEST_STATE:
         raise ValueError(
-            f"y0 has {size} real entries, and steady_state takes at most {_LARGEST_STATE}, since it "
-            "finds all the eigenvalues of the Jacobian. Use solve over a long time, or batch=True "
-            "if the entries are separate systems."
+            f"y0 has {size} real entries, and steady_state takes at most {_LARGEST_STATE}, since "
+            "it finds all the eigenvalues of the Jacobian. Use solve over a long time, or "
+            "batch=True if the entries are separate systems."
         )
     request = Request(
         Functions(f, args),

@@ -12,7 +12,7 @@ from adjoint._trees import PyTree
 
 
 class Rank(NamedTuple):
-    """Of a matrix with rows of like size, and no fewer columns than rows. NumPy's arrays stay so."""
+    """Of a NumPy or JAX matrix with rows of like size, and no fewer columns than rows."""
 
     is_independent: PyTree
     basis: PyTree

@@ -72,7 +72,11 @@ class Jacobian(NamedTuple):
         )
 
     def factored(
-        self, diagonal: PyTree, units: jax.Array | None = None, among: np.ndarray | None = None
+        self,
+        diagonal: PyTree,
+        units: jax.Array | None = None,
+        among: np.ndarray | None = None,
+        dense: Callable[[jax.Array], Factored] = factor_dense,
     ) -> Factored:
         """Those of `diagonal - J`, with only the rows and columns of J that are `among` some.
 
@@ -91,7 +95,7 @@ class Jacobian(NamedTuple):
         sizes = jnp.max(jnp.abs(entries), axis=1)
         entries /= sizes[:, None]
         solve, transposed = (
-            factor_dense(entries)
+            dense(entries)
             if self.pattern is None
             else factor_banded_with_pivots(self.pattern, entries)
         )

@@ -23,13 +23,18 @@ class Factored(NamedTuple):
     solve_transposed: Callable[[jax.Array], jax.Array]
 
 
+def factor_by_library(matrix: jax.Array) -> Factored:
+    """It compiles sooner than our own loops, but cannot be a part of a larger kernel."""
+    solve = functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
+    return Factored(solve, functools.partial(solve, trans=1))
+
+
 def factor_dense(matrix: jax.Array, units: jax.Array | None = None) -> Factored:
     if units is not None:
         solve, transposed = factor_dense(matrix * (units[None] / units[:, None]))
         return Factored(lambda b: units * solve(b / units), lambda b: transposed(b * units) / units)
     if len(matrix) > tuning().own_lu:
-        solve = functools.partial(jax.scipy.linalg.lu_solve, jax.scipy.linalg.lu_factor(matrix))
-        return Factored(solve, functools.partial(solve, trans=1))
+        return factor_by_library(matrix)
     places = jnp.arange(len(matrix))
 
     def eliminate(carry: PyTree, k: jax.Array) -> tuple[PyTree, None]:
@@ -112,8 +117,8 @@ def _substitute_band(
 
 
 def factor_banded_with_pivots(pattern: Pattern, rows: jax.Array) -> Factored:
-    """From the matrix's entries at `pattern.band`. A constraint's diagonal entry may be zero however
-    short the step. Exchanging rows doubles the width of U, and the work."""
+    """From the matrix's entries at `pattern.band`. A constraint's diagonal entry may be zero
+    however short the step. Exchanging rows doubles the width of U, and the work."""
     orders = pattern.order.astype(np.int32), np.argsort(pattern.order).astype(np.int32)
     factors = in_one_kernel(_eliminate_with_pivots, rows[orders[0]])
 

@@ -52,8 +52,8 @@ class ConstrainedCostate(ImplicitCostate):
         before, jacobian = self._solved(stretch, state.s, state.y, state.costate)
         trial = super().trial(state._replace(costate=state.costate + before), stretch, s, h)
         ends = trial.costate, trial.costate_error
-        slack = jacobian.row_sizes(self.norm.units)
-        multipliers = _Multipliers(before, *map(self.constraints.of_algebraic, ends), slack)
+        after, of_after = map(self.constraints.of_algebraic, ends)
+        multipliers = _Multipliers(before, after, of_after, jacobian.row_sizes(self.norm.units))
         costate, error = map(self.constraints.of_differential, ends)
         return trial._replace(costate=costate, costate_error=error, multipliers=multipliers)
 

@@ -9,13 +9,13 @@ import itertools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from adjoint._tracing.loops import read, select, when
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from .._algebra.constraints import velocities
+from .._algebra.jacobian import uneven
 from .._methods.control import shortest_step
 from .._methods.stepping import Attempt, Point
 from .._problem.clock import Mode, Unlock
@@ -191,11 +191,8 @@ class SwitchSurfaces(Surfaces):
 
         def note(so_far: Conditioning) -> Conditioning:
             # An argument that a kink has flattened stays there, whatever the state.
-            y, uneven = (
-                state(point.y),
-                np.random.default_rng(0).uniform(1, 2, problem.norm.state_size),
-            )
-            push = vary(jnp.asarray(uneven, y.dtype), varying_axes(y))
+            y = state(point.y)
+            push = vary(jnp.asarray(uneven(len(y)), y.dtype), varying_axes(y))
             rates = jax.jvp(lambda y: self._margins(point.s, y, old.cells), (y,), (push,))[1]
             beyond = select(crossed, new.cells, old.cells + (resting & (rates[0] != 0)))
             before, after = jax.lax.map(slope, jnp.stack([old.cells, beyond]))

@@ -38,7 +38,7 @@ class _Rest(NamedTuple):
     """Less its time and its state, which are the place's."""
     position: Position
     filled: jax.Array
-    cells: jax.Array | None
+    cells: PyTree
     """Switches that cross at one instant take a round each. These are the cells so far."""
 
 
@@ -233,7 +233,7 @@ class Crossings(Course):
 
         def step() -> tuple[Place, jax.Array]:
             end = _end_of_step(problem, place, taken.tried.end)
-            span = Span(point.progress.steps, place.s, end - place.s)  # type: ignore[arg-type]
+            span = Span(point.progress.steps, place.s, end - place.s)
             _, within = RungeKutta().step(problem, _window(problem, rest), span, place.y)
 
             def path(s: jax.Array) -> jax.Array:
@@ -270,7 +270,6 @@ class Crossings(Course):
     ) -> Values:
         ts, rest, observe = problem.start.ts, end.rest, problem.system.observe
         stopped, index = rest.position.stopped, jnp.arange(len(ts), dtype=jnp.int32)
-        assert end.s is not None
         path, is_filled = _standing(problem, end), index < rest.filled
 
         def state(t: jax.Array) -> jax.Array:

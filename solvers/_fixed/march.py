@@ -32,18 +32,18 @@ class Place(NamedTuple):
     """A solve between two rounds."""
 
     y: jax.Array
-    s: jax.Array | None
+    s: PyTree
     """The time, if the solution decides it. Only this and `y` have a derivative."""
     rest: PyTree
 
 
 class Rows(NamedTuple):
-    """What a round writes in a table, from the row `start` on. Those past the first `count` mean
+    """What a round writes in a table, from the row `start` on. Those past the first `used` mean
     nothing, and a later round writes over them."""
 
     values: jax.Array
     start: jax.Array
-    count: jax.Array
+    used: jax.Array
 
 
 class Health(NamedTuple):
@@ -59,7 +59,7 @@ class Health(NamedTuple):
 
 
 class Course(eqx.Module):
-    """The rounds of one sample's solve. Its arrays, and `Place.rest`, have the batch axis `axis`."""
+    """The rounds of one sample's solve. Its arrays, and `Place.rest`, are batched on `axis`."""
 
     axis: int | None = eqx.field(static=True)
 
@@ -109,7 +109,7 @@ class Course(eqx.Module):
 
 
 class _Kept(NamedTuple):
-    count: jax.Array | None
+    rounds: jax.Array | None
     end: Place
     checkpoints: PyTree
     report: Report
@@ -188,7 +188,7 @@ def _cotangent_of(rows: Rows, table_bar: jax.Array) -> jax.Array:
     bar = _at_rows(
         functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=size), rows, table_bar
     )
-    counts = jnp.broadcast_to(rows.count[..., None], bar.shape[:-1])
+    counts = jnp.broadcast_to(rows.used[..., None], bar.shape[:-1])
     return where(
         jax.lax.broadcasted_iota(jnp.int32, counts.shape, counts.ndim - 1) < counts, bar, 0
     )
@@ -257,10 +257,10 @@ def _refusing_tangents_jvp(primals: PyTree, tangents: PyTree) -> tuple[Values, V
 def _backward_pass(
     problem: Problem, course: Course, y0: jax.Array, kept: _Kept, bars: Values, trained: PyTree
 ) -> tuple[jax.Array, Problem, Report]:
-    count = course.count(problem, y0) if kept.count is None else kept.count
+    count = course.count(problem, y0) if kept.rounds is None else kept.rounds
     failed, event_times = kept.report.status != 0, kept.event_times
     status = jnp.where(failed, UNREPORTED, kept.refusal)
-    if bars.event_times is not None:
+    if event_times is not None:
         missing = jnp.any(jnp.isnan(event_times) & (bars.event_times != 0), axis=-1)
         status = jnp.where(missing, UNREPORTED, status)
     wanting = Wanting.of(problem, status, bars)
@@ -270,15 +270,17 @@ def _backward_pass(
     def lent(place: Place) -> Place:
         if course.axis == 0:
             return wanting.lent(place)
-        return Place(*wanting.lent(place[:2]), place.rest)
+        return Place(wanting.lent(place.y), wanting.lent(place.s), place.rest)
 
     def values(chosen: PyTree, y0: jax.Array, moving: PyTree, tables: PyTree) -> Values:
-        given = eqx.combine(chosen, fixed), y0, Place(*moving, end.rest), tables
+        given = eqx.combine(chosen, fixed), y0, end._replace(y=moving[0], s=moving[1]), tables
         return borrowed.call("values", *given)
 
     def visit(number: jax.Array, place: Place, carry: PyTree) -> PyTree:
         def one_round(chosen: PyTree, moving: PyTree) -> PyTree:
-            after, rows = _round(borrowed, eqx.combine(chosen, fixed), Place(*moving, place.rest))
+            after, rows = _round(
+                borrowed, eqx.combine(chosen, fixed), Place(moving[0], moving[1], place.rest)
+            )
             return (after[:2], [x.values for x in rows]), frozen(rows)
 
         place = lent(place)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.loops import repeat, select
+from adjoint._trees import PyTree
 
 from .._problem.clock import Window
 from .._problem.noise import Noise
@@ -24,7 +25,7 @@ def _within_step(noise: Noise, number: jax.Array, share: jax.Array, whole: jax.A
     """The Brownian motion at a `share` of a step of length 1, given its `whole` increment. Each
     midpoint is drawn from the bridge between its neighbours, as in Lévy's construction."""
 
-    def halve(_: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def halve(_: jax.Array, carry: PyTree) -> PyTree:
         node, share, width, low, high = carry
         middle = (low + high) / 2 + jnp.sqrt(width) / 2 * noise.draw(number, node)
         is_late = share >= 0.5

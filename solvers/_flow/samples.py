@@ -12,7 +12,7 @@ from adjoint._tracing.loops import select
 from adjoint._trees import PyTree, is_differentiable
 
 from .._problem.options import marked_leaves
-from .._problem.problem import Problem
+from .._problem.problem import Problem, Start
 from .._problem.status import Status, first_failure
 
 UNREPORTED = -1
@@ -50,12 +50,12 @@ def nan_unless(ok: jax.Array, tree: PyTree) -> PyTree:
 def _own_leaves(problem: Problem) -> PyTree:
     """For each leaf, whether it leads with the batch axis."""
     times = problem.start.ts.ndim == 2
-    flags = problem.start._make([times, times, *[problem.settings.batch] * 3])
+    flags: PyTree = Start._make([times, times, *[problem.settings.batch] * 3])
     leaves = [
         *jax.tree.leaves(marked_leaves(problem.system)),
         *jax.tree.leaves(jax.tree.broadcast(flags, problem.start)),
     ]
-    structure = jax.tree.structure(problem)
+    structure: PyTree = jax.tree.structure(problem)
     return jax.tree.unflatten(structure, leaves + [False] * (structure.num_leaves - len(leaves)))
 
 

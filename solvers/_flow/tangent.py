@@ -25,6 +25,7 @@ from .._problem.options import PerSample
 from .._problem.problem import Instant, Problem, Save, System
 from .._switches.boundary import Flip, boundary_term
 from .._switches.field import Cells, Field, Slope
+from .samples import following
 
 _MOST_KINKS = 256
 """Each crossing ends a step, and a large network has thousands."""
@@ -38,11 +39,6 @@ def _jvp(fn: PyTree, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
     else:
         value, tangent = eqx.filter_jvp(fn, primals, tangents)
     return value, jnp.zeros_like(value) if tangent is None else tangent
-
-
-def _following(value: jax.Array, leader: jax.Array) -> jax.Array:
-    """`value`, with the derivative of `leader`, from which it differs only by rounding."""
-    return jax.lax.stop_gradient(value) + (leader - jax.lax.stop_gradient(leader))
 
 
 def _slope_from_guess(field: Slope, t: jax.Array, y: jax.Array, cells: Cells) -> jax.Array:
@@ -64,8 +60,8 @@ class _Tangent(eqx.Module):
         return z[: self.size], z[self.size : 2 * self.size], z[2 * self.size :]
 
     def slope_before(self, t: jax.Array, y: jax.Array, instant: Instant) -> jax.Array:
-        y_before = _following(instant.y_before[: self.size], y)
-        t = _following(instant.t_before, t)
+        y_before = following(instant.y_before[: self.size], y)
+        t = following(instant.t_before, t)
         return velocity(self.system.field, t, y_before, instant.cells_before)
 
     def cross(
@@ -80,7 +76,7 @@ class _Tangent(eqx.Module):
         update, dot = (system.jump or system.react for system in (self.system, self.dot))
         y, y_dot = _jvp(lambda fn, t, y: fn(t, y, inner), (update, t, y), (dot, t_dot, y_dot))
         if t_dot is not None:
-            at = _following(instant.t_after, t), y, instant.cells_after
+            at = following(instant.t_after, t), y, instant.cells_after
             slope = _slope_from_guess(self.system.field, *at)
             y_dot -= shift * jnp.where(goes_on, slope, 0)
         return jnp.concatenate([y, y_dot])
@@ -212,7 +208,7 @@ def _first_state(
     if ts_dot is not None:
         clock = problem.clock
         window = clock.window(problem.start.first_piece())
-        t = _following(window.time(clock.start), problem.start.ts[0])
+        t = following(window.time(clock.start), problem.start.ts[0])
         y0_dot -= ts_dot[0].astype(y0.dtype) * _slope_from_guess(problem.system.field, t, y0, None)
     return jnp.concatenate([y0, y0_dot, jnp.zeros(int(problem.has_events), y0.dtype)])
 
@@ -226,7 +222,7 @@ def _separate(
         clock, rows = problem.clock, slice(-len(ys), None)
         times = jax.vmap(clock.time_after_jumps)(clock.saves[rows])
         cells = None if summary.cells is None else summary.cells[rows]
-        times = _following(times, problem.start.ts[rows])
+        times = following(times, problem.start.ts[rows])
         slopes = jax.vmap(velocities(problem.system.field))(times, ys, cells)
         reached = (jnp.arange(len(ts_dot)) < summary.filled)[rows, None]
         ys_dot += ts_dot[rows, None].astype(ys.dtype) * jnp.where(reached, slopes, 0)

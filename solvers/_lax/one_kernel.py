@@ -28,13 +28,12 @@ _TRIED_VERSIONS = (0, 10), (0, 11), (0, 12)
 
 _TRIED_OPERATIONS = """
     abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp clz complex
-    concatenate cond
-    convert_element_type copy cos custom_jvp_call custom_vmap_call div dynamic_slice
-    dynamic_update_slice eq exp expm1 floor gather ge gt imag integer_pow iota is_finite jit le
-    le_to log log1p logistic lt lt_to max min mul ne neg not one_minus_square optimization_barrier
-    or pad pow real reduce_and reduce_max reduce_min reduce_or reduce_sum rem reshape rev round
-    rsqrt scan select_n shift_left shift_right_logical sign sin slice split sqrt square squeeze stack
-    stop_gradient sub tanh transpose unstack while xor
+    concatenate cond convert_element_type copy cos custom_jvp_call custom_vmap_call div
+    dynamic_slice dynamic_update_slice eq exp expm1 floor gather ge gt imag integer_pow iota
+    is_finite jit le le_to log log1p logistic lt lt_to max min mul ne neg not one_minus_square
+    optimization_barrier or pad pow real reduce_and reduce_max reduce_min reduce_or reduce_sum rem
+    reshape rev round rsqrt scan select_n shift_left shift_right_logical sign sin slice split sqrt
+    square squeeze stack stop_gradient sub tanh transpose unstack while xor
 """
 
 

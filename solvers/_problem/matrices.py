@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from adjoint._trees import PyTree
@@ -30,14 +31,12 @@ _LARGEST_BLOCK = 2048
 """More rows than this that share entries are taken to be independent. If they are not, the solve
 finds that its constraints are singular."""
 
-Sparse = scipy.sparse.csr_array
-
 
 @functools.lru_cache(maxsize=16)
 def _pattern(entries: Entries) -> Pattern:
     size, rows, columns = entries[0], *(np.frombuffer(x, np.int64) for x in entries[1:])
-    given = Sparse((np.ones(len(rows), bool), (rows, columns)), (size, size))
-    return Pattern(Sparse(given + scipy.sparse.eye_array(size, dtype=bool)))
+    given = csr_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
+    return Pattern(csr_array(given + scipy.sparse.eye_array(size, dtype=bool)))
 
 
 @functools.lru_cache(maxsize=16)
@@ -59,7 +58,7 @@ class _Rows(NamedTuple):
     columns: np.ndarray | None
 
     @classmethod
-    def of(cls, matrix: Sparse, dtype: np.dtype) -> "_Rows":
+    def of(cls, matrix: csr_array, dtype: np.dtype) -> "_Rows":
         counts = np.diff(matrix.indptr)
         if 2 * counts.max() > matrix.shape[0]:
             return cls(matrix.toarray().astype(dtype), None)
@@ -130,7 +129,7 @@ def mass_form(mass: PyTree, flattening: Flattening, pattern: Pattern | None) -> 
         matrix = jax.eval_shape(lambda x: jnp.asarray(_checked(x, flattening)), first)
     else:
         matrix = _checked(mass, flattening)
-    unit = Sparse(scipy.sparse.eye_array(size, dtype=bool))
+    unit = csr_array(scipy.sparse.eye_array(size, dtype=bool))
     if not scipy.sparse.issparse(matrix):
         # Entries that are not known can lie only where the field's may.
         equations, of_mass = None, unit if matrix.ndim == 1 or pattern is None else pattern.matrix
@@ -142,7 +141,7 @@ def mass_form(mass: PyTree, flattening: Flattening, pattern: Pattern | None) -> 
             scales = (scales * np.where(matrix.diagonal() < 0, -1, 1)).astype(flattening.dtype)
             constraints = None if sizes.all() else Constraints((sizes == 0).tobytes(), pattern)
             return MassForm(flattening, False, constraints, Equations(scales))
-        eps, scaled = _precision(matrix, flattening), Sparse(matrix * scales[:, None])
+        eps, scaled = _precision(matrix, flattening), csr_array(matrix * scales[:, None])
         is_independent, dependence = _sparse_dependence(scaled, eps)
         rows = [_Rows.of(x, flattening.dtype) for x in (scaled, dependence)]
         equations = Equations(
@@ -151,7 +150,7 @@ def mass_form(mass: PyTree, flattening: Flattening, pattern: Pattern | None) -> 
             is_independent,
             rows[1] if dependence.nnz else None,
         )
-        of_mass, combined = scaled != 0, (dependence != 0) + Sparse(unit * ~is_independent)
+        of_mass, combined = scaled != 0, (dependence != 0) + csr_array(unit * ~is_independent)
     if pattern is not None:
         blocks = [[of_mass + combined @ pattern.matrix, unit], [pattern.matrix, None]]
         pattern = _pattern(entries_of(scipy.sparse.block_array(blocks)))
@@ -182,12 +181,12 @@ def _checked(mass: PyTree, flattening: Flattening) -> PyTree:
         alike = is_imaginary[:, None] == is_imaginary[None]
         return mass[places] if mass.ndim == 1 else jnp.where(alike, mass[places][:, places], 0)
     mass = mass.astype(mass.dtype if mass.dtype.kind == "f" else float)
-    mass = Sparse(scipy.sparse.diags_array(mass) if mass.ndim == 1 else mass)
+    mass = csr_array(scipy.sparse.diags_array(mass) if mass.ndim == 1 else mass)
     if not np.isfinite(mass.data).all():
         raise ValueError("mass holds a NaN or an infinity. Give finite numbers.")
     found = mass[places][:, places].tocoo()
     kept = (is_imaginary[found.row] == is_imaginary[found.col]) & (found.data != 0)
-    return Sparse((found.data[kept], (found.row[kept], found.col[kept])), found.shape)
+    return csr_array((found.data[kept], (found.row[kept], found.col[kept])), found.shape)
 
 
 def _from_jax(matrix: BCOO) -> PyTree:
@@ -195,7 +194,7 @@ def _from_jax(matrix: BCOO) -> PyTree:
     if data is None or indices is None or matrix.n_sparse != 2 or matrix.ndim != 2:
         return matrix.todense()
     inside = (indices < matrix.shape).all(1)
-    return Sparse((data[inside], tuple(indices[inside].T)), matrix.shape)
+    return csr_array((data[inside], tuple(indices[inside].T)), matrix.shape)
 
 
 def _as_array(mass: PyTree, flattening: Flattening, xp: Any) -> PyTree:
@@ -211,7 +210,7 @@ def _as_array(mass: PyTree, flattening: Flattening, xp: Any) -> PyTree:
     return xp.concatenate([x.ravel() for x in flattening.for_each_leaf(mass, "mass", xp)])
 
 
-def _sparse_dependence(matrix: Sparse, eps: float) -> tuple[np.ndarray, Sparse]:
+def _sparse_dependence(matrix: csr_array, eps: float) -> tuple[np.ndarray, csr_array]:
     """Which rows are independent, and the others in terms of those, block by block."""
     is_independent = np.diff(matrix.indptr) > 0
     dependence = scipy.sparse.lil_array(matrix.shape)
@@ -223,4 +222,4 @@ def _sparse_dependence(matrix: Sparse, eps: float) -> tuple[np.ndarray, Sparse]:
             is_independent[block] = rank.is_independent
             if not rank.is_independent.all():
                 dependence[np.ix_(block, block)] = rank.combinations(dense)
-    return is_independent, Sparse(dependence)
+    return is_independent, csr_array(dependence)

@@ -71,8 +71,8 @@ def _matrix(found: PyTree, layout: Flattening) -> jax.Array:
     lasts = {shape[-1:] for shape in shapes}
     if [shape[:-1] for shape in shapes] != list(layout.shapes) or len(lasts) != 1 or () in lasts:
         raise ValueError(
-            f"diffusion returned the shapes {shapes}, but the state has {list(layout.shapes)}. With "
-            'noise="general", add to each a last axis, with one entry for each Brownian motion.'
+            f"diffusion returned the shapes {shapes}, but the state has {list(layout.shapes)}. "
+            'With noise="general", add to each a last axis, of one entry for each Brownian motion.'
         )
 
     def column(arrays: PyTree) -> jax.Array:

@@ -5,8 +5,6 @@ of a small network. This is the same hash, written out so that it fuses: Threefr
 J. K. Salmon et al., Parallel random numbers: as easy as 1, 2, 3 (2011).
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +15,8 @@ Words = tuple[jax.Array, jax.Array]
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 _SINE = (
-    (-479249 / 11511339840, 34911 / 7613320, -29593 / 207636, 1),
-    (2623 / 1644477120, 97 / 351384, 1671 / 69212, 1),
+    (-479249 / 11511339840, 34911 / 7613320, -29593 / 207636),
+    (2623 / 1644477120, 97 / 351384, 1671 / 69212),
 )
 """Padé's approximant of sin(x) / x, in x². XLA:CPU calls a sine for one entry at a time, and would
 copy the hash into each kernel that uses a result, unless that ends in a division."""
@@ -43,7 +41,6 @@ def normals(keys: Words, step: jax.Array, node: jax.Array, dtype: DTypeLike) -> 
     radius = jnp.sqrt(-2 * jnp.log((words[0].astype(dtype) + 0.5) * 2.0**-32))
     signed = jax.lax.bitcast_convert_type(words[1], np.int32)
     angle = (signed.astype(dtype) + 0.5) * (np.pi * 2.0**-32)
-    above, below = (
-        functools.reduce(lambda rest, term: rest * angle**2 + term, terms) for terms in _SINE
-    )
+    square = angle**2
+    above, below = (((a * square + b) * square + c) * square + 1 for a, b, c in _SINE)
     return radius * angle * above / below

@@ -23,8 +23,8 @@ Entries = tuple[int, bytes, bytes]
 
 
 class PerSample(eqx.Module):
-    """With `batch=True`, marks a subtree of `args`, the times of `Jumps` or the `mass`, whose arrays
-    lead with the batch axis. The functions see one sample's part of it, with no mark."""
+    """With `batch=True`, marks a subtree of `args`, the times of `Jumps` or the `mass`, whose
+    arrays lead with the batch axis. The functions see one sample's part of it, with no mark."""
 
     tree: PyTree
 
@@ -146,7 +146,7 @@ class Options(eqx.Module):
         safety, growth, shrink: The next step is `safety` times the one that would just meet
             the tolerance, but between `shrink` and `growth` times the last one.
         anchors: How many checkpoints, and how many recent steps, a gradient may keep. By default
-            16 to 256, by the size of the state. 0 is the classic constant-memory adjoint.
+            it goes by the size of the state. 0 is the classic constant-memory adjoint.
         max_events: The most events that may fire in one solve.
         dense: Keep every step, for `Solution.evaluate`: `True` for up to 4096, or a count.
         resume: The `state` of an earlier solution, to continue from.

@@ -114,7 +114,7 @@ def _trace(
     """`axes` are those along which the solve varies, inside `jax.shard_map`."""
     f, args, jumps, events, observe, *_ = given
     args, form, size = vary(args, axes), given.mass_form, sum(flattening.sizes)
-    equations = form and form.equations(given.mass)
+    equations = None if form is None else form.equations(given.mass)
     is_extended = form is not None and form.is_extended
 
     def like(shape: tuple[int, ...], dtype: DTypeLike) -> PyTree:
@@ -172,7 +172,7 @@ def _trace(
         parts["noise"] = given.diffusion.traced(call, traced, like, flattening)
     if equations is not None and is_extended:
         parts["extend"] = hoist(equations.extended, like((size,), flattening.dtype))
-    field = Field.of(traced(slope), switches, form and form.constraints)
+    field = Field.of(traced(slope), switches, None if form is None else form.constraints)
     return System(field, **parts), next(iter(flattenings), None)
 
 

@@ -10,7 +10,7 @@ from adjoint._tracing.loops import batched_together, loop, repeat, select, when
 from adjoint._trees import PyTree
 
 from .._algebra.jacobian import Jacobian, uneven
-from .._algebra.linear import Factored
+from .._algebra.linear import Factored, factor_by_library
 from .._flow.samples import following
 from .._problem.problem import Problem
 from .laws import Laws, slope
@@ -36,7 +36,7 @@ def factored(residual: Residual, y: jax.Array) -> tuple[jax.Array, Factored]:
     the rounding of a large one stays out of a small one."""
     jacobian = Jacobian.of(lambda _, y: residual(y), jnp.zeros((), y.dtype), y, None)
     units = jnp.fmax(jnp.abs(y) / jnp.abs(y).max(), float(jnp.finfo(y.dtype).tiny) ** 0.4)
-    return jacobian.products.T, jacobian.factored(jnp.zeros_like(y), units)
+    return jacobian.products.T, jacobian.factored(0 * units, units, dense=factor_by_library)
 
 
 class Linearised(NamedTuple):
@@ -81,7 +81,7 @@ class Finding(NamedTuple):
 def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> Finding:
     """`peak` is the largest that each entry has been since `y0`."""
     laws, eps = Laws.of(problem, y0, y, peak), problem.settings.eps
-    conserved, free = laws.conserved(problem), laws.rank.is_independent
+    conserved, free = laws.conserved, laws.rank.is_independent
     among_free = free[:, None] & free[None]
 
     def residual(y: jax.Array) -> jax.Array:
@@ -92,9 +92,7 @@ def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> F
         return jnp.where(among_free, matrix - matrix @ conserved, 0)
 
     least = _least(peak)
-    here = Linearised.of(residual, y)
-    reach = 1e-3 * jnp.abs(y) + max(1e-6, 100 * eps) * peak + 10 * here.noise + 8 * least
-    root, there, is_found = _newton(residual, y, least, here, reach)
+    (root, there, _, here, *_), is_found = _newton(residual, y, peak)
     # A law that held at each point may still have been broken on the way.
     allowed = jnp.maximum(100 * problem.forward.rtol.max(), eps**0.5) * (jnp.abs(conserved) @ peak)
     is_found &= jnp.all(jnp.abs(conserved @ (y - y0)) <= allowed)
@@ -103,48 +101,55 @@ def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> F
         # The inverse has the slow modes to full precision, and the signs of their real parts.
         both = jnp.stack([reduced(there.matrix), jnp.where(among_free, there.inverse, 0)])
         damping = -jnp.max(jax.vmap(_modes)(both)[1])
-        change = jnp.abs(there.inverse @ (here.matrix - there.matrix))
+        change = jnp.abs(there.inverse @ (here - there.matrix))
         is_stable = (damping > eps**0.5) & _contracts(change / (0.1 * damping))
         is_sharp = jnp.all(there.noise <= eps**0.25 * peak + 1e3 * eps * peak.max())
-        return is_stable & is_sharp & _is_regular(residual, root, there, least), damping < -(
-            eps**0.5
-        )
+        is_regular = _is_regular(residual, root, there, least)
+        return is_stable & is_sharp & is_regular, -damping > eps**0.5
 
     is_settled, is_unstable = when(is_found, judge, (jnp.bool_(False), jnp.bool_(False)))
     is_on_it = is_found & jnp.all(jnp.abs(y - root) <= 4 * (there.noise + least))
-    sizes, growth = _modes(reduced(here.matrix))
+    sizes, growth = _modes(reduced(here))
     speed = jnp.abs(slope(problem, y)).max() / jnp.abs(y).max()
     fastest = jnp.maximum(sizes.max(), select(jnp.isfinite(speed), speed, 0))
     growing = jnp.where(growth > eps**0.5, sizes, 0).max()
     return Finding(root, laws, is_settled, is_unstable, is_on_it, fastest, growing)
 
 
-def _newton(
-    residual: Residual, start: jax.Array, least: jax.Array, first: Linearised, reach: jax.Array
-) -> tuple[jax.Array, Linearised, jax.Array]:
-    """A root within `reach` of the `start`, the equations there, and whether there is one."""
-    eps = float(jnp.finfo(start.dtype).eps)
+class _Newton(NamedTuple):
+    y: jax.Array
+    at: Linearised
+    """The equations at `y`."""
+    following: jax.Array
+    first_matrix: jax.Array
+    reach: jax.Array
+    left: jax.Array
 
-    def stepped(y: jax.Array, at: Linearised) -> jax.Array:
+
+def _newton(residual: Residual, start: jax.Array, peak: jax.Array) -> tuple[_Newton, jax.Array]:
+    """Also whether it found a root. It looks only close to the `start`."""
+    eps, least = float(jnp.finfo(start.dtype).eps), _least(peak)
+
+    def iterate(carry: _Newton, active: jax.Array) -> _Newton:
+        y, at = carry.following, Linearised.of(residual, carry.following)
         after = y - at.inverse @ at.residual
         dies = jnp.abs(after) <= jnp.maximum(16 * eps * jnp.abs(y), least)
-        return jnp.where(dies, jnp.sign(y) * jnp.maximum(eps * jnp.abs(y), least), after)
+        after = jnp.where(dies, jnp.sign(y) * jnp.maximum(eps * jnp.abs(y), least), after)
+        reach = 1e-3 * jnp.abs(y) + max(1e-6, 100 * eps) * peak + 10 * at.noise + 8 * least
+        matrix, reach = select(carry.left == _MOST_ITERATIONS, (at.matrix, reach), carry[3:5])
+        is_small = jnp.all(jnp.abs(after - y) <= 4 * eps * jnp.abs(y) + at.noise / 8 + least)
+        left = select(jnp.all(jnp.abs(after - start) <= reach) & ~is_small, carry.left - 1, 0)
+        return select(active, _Newton(y, at, after, matrix, reach, left), carry)
 
-    def is_small(y: jax.Array, at: Linearised, share: float) -> jax.Array:
-        return jnp.all(jnp.abs(stepped(y, at) - y) <= share * jnp.abs(y) + at.noise / 8 + least)
-
-    def going(carry: PyTree) -> jax.Array:
-        y, at, count = carry
-        is_near = jnp.all(jnp.abs(stepped(y, at) - start) <= reach)
-        return is_near & (count < _MOST_ITERATIONS) & ~is_small(y, at, 4 * eps)
-
-    def iterate(carry: PyTree, active: jax.Array) -> PyTree:
-        y = stepped(*carry[:2])
-        return select(active, (y, Linearised.of(residual, y), carry[2] + 1), carry)
-
-    y, at, _ = loop(going, iterate, batched_together((start, first, jnp.int32(0))))
-    step = jnp.abs(stepped(y, at) - y)
-    return y, at, jnp.all(step <= eps**0.5 * jnp.abs(y) + at.noise + 4 * least)
+    blank = jnp.zeros((len(start),) * 2, start.dtype)
+    first = start, Linearised(start, blank, blank, start), start, blank, start
+    end = loop(
+        lambda x: x.left > 0,
+        iterate,
+        batched_together(_Newton(*first, jnp.int32(_MOST_ITERATIONS))),
+    )
+    allowed = eps**0.5 * jnp.abs(end.y) + end.at.noise + 4 * least
+    return end, jnp.all(jnp.abs(end.following - end.y) <= allowed)
 
 
 def _contracts(matrix: jax.Array) -> jax.Array:

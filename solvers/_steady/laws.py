@@ -10,8 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from adjoint._tracing.loops import repeat
+
 from .._algebra.dependence import Rank
 from .._algebra.jacobian import uneven
+from .._flow.samples import following
 from .._problem.problem import Problem
 
 
@@ -39,6 +42,8 @@ class Laws(NamedTuple):
     points: jax.Array
     row_sizes: jax.Array
     rank: Rank
+    conserved: jax.Array
+    """A row for each law, in the place of the entry that it decides. The others are zero."""
 
     @classmethod
     def of(cls, problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> "Laws":
@@ -51,35 +56,49 @@ class Laws(NamedTuple):
         found = _samples(problem, points)
         is_defined = jnp.isfinite(found).all((1, 2))
         points = jnp.where(is_defined[:, None], points, points[:1])
-        matrix = jnp.abs(jnp.where(is_defined[:, None, None], found, found[:1]))
-        flux, matrix = jnp.abs(y) @ matrix[0, :-1], matrix.reshape(-1, len(y)).T
-
-        def largest(x: jax.Array, axis: int) -> jax.Array:
-            return jnp.where(x.any(axis, keepdims=True), x.max(axis, keepdims=True), 1)
-
-        rows = jnp.ones_like(matrix[:, :1])
-        for _ in range(3):
-            rows = largest(matrix / largest(matrix / rows, 0), 1)
-        # A slow reaction is lost in the rounding of a fast one, and a rare species in that of a
-        # common one. So the laws are to decide the entries that are fast and large.
-        tiny = jnp.finfo(y.dtype).tiny
-        weights = sum(jnp.log(x / rows[:, 0] + tiny) for x in (flux, jnp.abs(y)))
-        slowness = jnp.argsort(jnp.argsort(-weights)).astype(y.dtype)
-        lengths = jnp.linalg.norm(matrix / largest(matrix / rows, 0) / rows, axis=1, keepdims=True)
-        rows *= jnp.where(lengths > 0, lengths, 1) / (1 + slowness[:, None] / len(y))
-        found = jnp.where(is_defined[:, None, None], found, found[:1]).reshape(-1, len(y)).T
-        return cls(peak, points, rows, Rank.of(found / rows, problem.settings.eps))
+        found = jnp.where(is_defined[:, None, None], found, found[:1])
+        rows = _row_sizes(found, y)
+        matrix = found.reshape(-1, len(y)).T / rows
+        rank = Rank.of(matrix, problem.settings.eps)
+        return cls(peak, points, rows, rank, _conserved(rank, matrix, rows))
 
     def matrix(self, problem: Problem) -> jax.Array:
         return _samples(problem, self.points).reshape(-1, len(self.row_sizes)).T / self.row_sizes
 
-    def conserved(self, problem: Problem) -> jax.Array:
-        """A row for each law, in the place of the entry that it decides. The others are zero."""
-        combinations = self.rank.combinations(self.matrix(problem))
-        own = jnp.diag(~self.rank.is_independent).astype(combinations.dtype)
-        return own - self.row_sizes * combinations / self.row_sizes.T
+    def conserved_by(self, problem: Problem) -> jax.Array:
+        """`conserved`, as a function of the problem."""
+        return following(
+            self.conserved, _conserved(self.rank, self.matrix(problem), self.row_sizes)
+        )
 
     def residual(
         self, problem: Problem, conserved: jax.Array, y0: jax.Array, y: jax.Array
     ) -> jax.Array:
         return jnp.where(self.rank.is_independent, slope(problem, y), conserved @ (y0 - y))
+
+
+def _row_sizes(samples: jax.Array, y: jax.Array) -> jax.Array:
+    """With these, and like ones for the columns, all the rows have about one length."""
+    matrix = jnp.abs(samples).reshape(-1, len(y)).T
+
+    def largest(x: jax.Array, axis: int) -> jax.Array:
+        found = x.max(axis, keepdims=True)
+        return jnp.where(found > 0, found, 1)
+
+    def balanced(_: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        scaled = matrix / largest(matrix / carry[0], 0)
+        rows = largest(scaled, 1)
+        return rows, jnp.linalg.norm(scaled / rows, axis=1, keepdims=True)
+
+    rows, lengths = repeat(0, 3, balanced, (jnp.ones_like(matrix[:, :1]),) * 2, matrix)
+    # A slow reaction is lost in the rounding of a fast one, and a rare species in that of a common
+    # one. So the rows of fast, large entries are made shorter, and the laws decide those.
+    sizes = jnp.stack([jnp.abs(y) @ jnp.abs(samples[0, :-1]), jnp.abs(y)]) / rows.T
+    weights = jnp.log(sizes + jnp.finfo(y.dtype).tiny).sum(0)
+    slowness = jnp.mean(weights[None] > weights[:, None], 1, y.dtype, keepdims=True)
+    return rows * jnp.maximum(lengths, 1) / (1 + slowness)
+
+
+def _conserved(rank: Rank, matrix: jax.Array, row_sizes: jax.Array) -> jax.Array:
+    own = jnp.diag(~rank.is_independent).astype(matrix.dtype)
+    return own - row_sizes * rank.combinations(matrix) / row_sizes.T

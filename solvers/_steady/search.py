@@ -152,7 +152,8 @@ def _advance(problem: Problem, y0: jax.Array, search: _Search, active: jax.Array
     following = jnp.maximum(wanted, room * length)
     following = select(is_cut & (length == wanted) & (last.t > 0), 0.7 * last.t, following)
     after = _Search(y, motion, finding, report, following, ~goes_on | (status != 0))
-    return select(active, after, search)
+    # A sample that has settled stays where it is, and so finds the same again.
+    return select(active, after, search._replace(finding=finding))
 
 
 @eqx.filter_jit

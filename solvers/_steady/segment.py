@@ -20,8 +20,7 @@ from .sensitivity import Sensitivity
 def _root(problem: Problem, y0: jax.Array, found: Found) -> jax.Array:
     """The root that was found, as a function of the problem and of `y0`."""
     root, laws, sensitivity = found
-    conserved = laws.conserved(problem)
-    conserved = select(sensitivity.is_constant, frozen(conserved), conserved)
+    conserved = select(sensitivity.is_constant, laws.conserved, laws.conserved_by(problem))
 
     def residual(y: jax.Array) -> jax.Array:
         return laws.residual(problem, conserved, y0, y)

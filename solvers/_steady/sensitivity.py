@@ -22,15 +22,15 @@ class Sensitivity(NamedTuple):
     hides_a_reaction: jax.Array
     """Whether a parameter breaks a law, by too little for the Jacobian to show it."""
     breaking: list[jax.Array | None]
-    """For each leaf of the field, the entries that keep a law only while they are zero, as a rate of
-    decay does. A matrix is not judged, since its entries often move only together."""
+    """For each leaf of the field, the entries that keep a law only while they are zero, as a rate
+    of decay does. A matrix is not judged, since its entries often move only together."""
 
     @classmethod
     def of(cls, problem: Problem, laws: Laws) -> "Sensitivity":
         leaves, structure = jax.tree.flatten(problem.system.field)
         numbers, rest = eqx.partition(leaves, is_differentiable)
         rank, rows, eps = laws.rank, laws.row_sizes, problem.settings.eps
-        conserved = laws.conserved(problem) * rows.T / rows
+        conserved = laws.conserved * rows.T / rows
 
         def matrix(numbers: PyTree) -> jax.Array:
             field = jax.tree.unflatten(structure, eqx.combine(numbers, rest))

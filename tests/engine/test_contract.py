@@ -7,7 +7,8 @@ from tests.solvers.flow import cases as solver_cases
 from . import cases
 from .contract import check_contract
 
-CASES = [*cases.CASES, *solver_cases.CASES]
+SLOW_CASES = [pytest.param(case, marks=pytest.mark.slow) for case in solver_cases.SLOW_CASES]
+CASES = [*cases.CASES, *solver_cases.CASES, *SLOW_CASES]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)

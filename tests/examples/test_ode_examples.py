@@ -1,5 +1,6 @@
 """The ODE examples run, reach their result, and save a plot. Training is cut short."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -9,6 +10,8 @@ from examples import (
     bouncing_ball,
     digits,
     dosing,
+    kinase_cycle,
+    latent_sde,
     lynx_hare,
     normalising_flow,
     population_dosing,
@@ -86,3 +89,14 @@ def test_population_dosing(out):
 @pytest.mark.optimised
 def test_reaction_diffusion(out):
     assert reaction_diffusion.main(out) < 0.15
+
+
+@pytest.mark.slow
+def test_the_kinase_cycle_gets_its_rates_back(out):
+    assert_allclose(kinase_cycle.main(out), kinase_cycle.TRUE_RATES, rtol=0.15)
+
+
+@pytest.mark.slow
+def test_the_latent_sde_learns_a_double_well(out):
+    with jax.enable_x64(False):
+        assert latent_sde.main(out, steps=400) < 0.5

@@ -50,9 +50,8 @@ def test_strong_order(method, calculus, order):
     assert_allclose(np.log2(error(2.0**-4) / error(2.0**-8)) / 4, order, atol=0.08)
 
 
-@pytest.mark.parametrize(
-    "method", ["euler", *(pytest.param(x, marks=pytest.mark.slow) for x in ("milstein", "heun"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["euler", "milstein", "heun"])
 def test_weak_order(method):
     @jax.jit
     def bias(step):

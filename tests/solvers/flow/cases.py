@@ -1,14 +1,21 @@
 """A contract case for each segment of the solvers, against closed forms."""
 
 import jax.numpy as jnp
+import numpy as np
 
 from adjoint._engine.combinators import Chain
 from adjoint._tracing.settings import JaxSettings
 from adjoint.solvers import Options
 from adjoint.solvers._arguments import Request, build_problem
+from adjoint.solvers._fixed.grid import Grid
+from adjoint.solvers._fixed.march import March
+from adjoint.solvers._fixed.schemes import RungeKutta
+from adjoint.solvers._flow.samples import frozen
 from adjoint.solvers._flow.segment import Flow
 from adjoint.solvers._interval import interval_segment
 from adjoint.solvers._problem.system import Functions
+from adjoint.solvers._steady.search import SAVES, search
+from adjoint.solvers._steady.segment import Equilibrium
 from tests.engine.contract import Case
 from tests.engine.segments import Reversible
 
@@ -71,4 +78,50 @@ def interval_in_a_chain():
     return Case(build, reference, tuple(jnp.array([0.7, 0.4, 1.5, 0.25])), y0, 1e-8)
 
 
-CASES = [flow, interval_in_a_chain]
+class _FixedSteps(March):
+    """Likewise."""
+
+    def _solve(self, y, keep):
+        y, (values, _), saved = March._solve(self, y, keep)
+        return y, (values, None), saved
+
+    def backward(self, *args):
+        y, y_bar, bar = March.backward(self, *args)
+        return y, y_bar, bar and _FixedSteps(bar.problem, bar.course, bar.probe)
+
+
+def march():
+    y0, ts = jnp.array([0.3, -0.2]), np.array([0, 0.5, 2.5])
+
+    def build(rate):
+        options = Options(fixed_step=0.25, anchors=4)
+        request = Request(Functions(lambda t, y, k: -k * y, rate), ts, options, method="euler")
+        problem, *_ = build_problem(request, y0, JaxSettings.current())
+        return _FixedSteps(problem, Grid.of(problem, RungeKutta(), ts, [0.25]))
+
+    def reference(rate, y):
+        ys = y[None] * (1 - rate / 4) ** (4 * ts)[:, None]
+        return ys[-1], ys
+
+    return Case(build, reference, jnp.array(0.7), y0, rebuilds=False)
+
+
+def equilibrium():
+    """Its root is given, and depends on the state that it was found from."""
+    y0 = jnp.array([0.3, 0.9])
+
+    def build(p):
+        rate, start = p
+        functions = Functions(lambda t, y, k: (y[1] - k * y[0]) * np.array([1, -1]), rate)
+        request = Request(functions, SAVES, Options(max_step=1.0), method="stiff")
+        problem, *_ = build_problem(request, y0, JaxSettings.current())
+        return Equilibrium(problem, *search(*frozen((problem, start))))
+
+    def reference(p, y):
+        return y.sum() * jnp.stack([1, p[0]]) / (1 + p[0])
+
+    return Case(build, reference, (jnp.array(0.7), y0), y0, rebuilds=False)
+
+
+CASES = [flow, interval_in_a_chain, march]
+SLOW_CASES = [equilibrium]

@@ -175,7 +175,7 @@ def test_under_vmap_and_through_a_pickle():
 
 @pytest.mark.slow
 def test_a_failure_raises_with_its_cause():
-    with pytest.raises(SolveError, match="steady-state solve has no steady.*keeps oscillating"):
+    with pytest.raises(SolveError, match=r"steady-state solve has no steady.*keeps oscillating"):
         steady_state(lambda t, y, _: 1j * y, 1 + 0j)
 
 
