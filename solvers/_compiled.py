@@ -8,7 +8,8 @@ import equinox as eqx
 import jax
 
 from adjoint._gpu.check import Verdict
-from adjoint._threads.primitive import Job, in_thread, on_xla
+from adjoint._threads.paths import Job, on_xla
+from adjoint._threads.primitive import in_thread
 from adjoint._tracing.varying import varying_axes
 from adjoint._trees import PyTree
 

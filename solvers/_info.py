@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import equinox as eqx
 
-from adjoint._threads.primitive import Path, noting_paths
+from adjoint._threads.paths import Path, noting_paths
 from adjoint._trees import PyTree
 
 

@@ -19,7 +19,6 @@ from .._translate import Untranslatable
 from .._trees import PyTree
 from .launch import Level, Program, launch_of
 from .paths import Job, Path, note, on_xla, xla_path
-from .paths import noting_paths as noting_paths
 from .targets import TARGETS
 
 

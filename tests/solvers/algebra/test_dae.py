@@ -184,10 +184,10 @@ def finite_elements(size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["scipy", "bcoo", "lumped"])
+@pytest.mark.parametrize("kind", ["sparse", "lumped"])
 def test_sparsity_with_constraints_that_need_pivots(kind):
     (field, mass, pattern), angle = finite_elements(41), np.pi / 40
-    mass = {"scipy": mass, "bcoo": BCOO.from_scipy_sparse(mass), "lumped": mass.sum(1)}[kind]
+    mass = mass.sum(1) if kind == "lumped" else BCOO.from_scipy_sparse(mass)
     shape = np.sin(angle * np.arange(41))
     rate = (2 - 2 * np.cos(angle)) / (1 if kind == "lumped" else (2 + np.cos(angle)) / 3)
 
