@@ -18,7 +18,7 @@ BLOCK = re.compile(r"^( *)```(?:python3?|py)\b.*\n((?s:.*?))^\1```", re.MULTILIN
 MISSING_EXTRA = re.compile(
     r"^ModuleNotFoundError: .*\b(torch|pennylane|qiskit|sympy|flax)\b.*\n\Z", re.M
 )
-LIBRARY = "adjoint|Lightning|Qulacs|MindQuantum|expm|dynamiqs|CVODES|diffrax|odeint"
+LIBRARY = "adjoint|Lightning|Qulacs|MindQuantum|expm|dynamiqs|CVODES|IDAS|diffrax|odeint"
 TIME, RATIO = r"\b\d[\d.]* m?s\b", r"\b\d[\d.]*x\b"
 
 

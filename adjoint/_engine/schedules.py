@@ -165,6 +165,8 @@ class Multilevel(Schedule):
 
     def _slot(self, level: jax.Array | int, checkpoint: jax.Array) -> jax.Array:
         """Neighbouring blocks fill the slots in opposite orders."""
+        if self.levels == 1:
+            return checkpoint
         block, place = jnp.divmod(checkpoint, self.base)
         return level * self.base + jnp.where(block % 2 == 0, place, self.base - 1 - place)
 
