@@ -47,8 +47,9 @@ def drift(t, y, args):
     model, seen = args
     following = jnp.floor((t + STEP / 2) / SPACING).astype(int) + 1
     left, gap = following * SPACING - t, seen[following] - y["x"]
-    push = model.steering(jnp.stack([y["x"], gap / (left + 0.05), left / SPACING]))
-    return {"x": model.prior(y["x"]) + SIGMA * push, "cost": push**2 / 2}
+    pull = gap / (left + (NOISE / SIGMA) ** 2)  # as in a Brownian bridge
+    steered = pull + model.steering(jnp.stack([y["x"], gap, left / SPACING]))
+    return {"x": steered, "cost": ((steered - model.prior(y["x"])) / SIGMA) ** 2 / 2}
 
 
 def paths(model, seen, key, ts):
@@ -82,7 +83,7 @@ def plot(model, seen, grid, path):
     figure.savefig(path, dpi=120)
 
 
-def main(out=Path("out"), steps=1500):
+def main(out=Path("out"), steps=1000):
     """Return the error of the learned drift, relative to the true one."""
     hidden, seen = simulate(jax.random.key(0), 1024)
     model, optimiser = (
