@@ -179,9 +179,9 @@ def test_an_observer_sees_a_last_time_of_infinity_as_it_is():
 
 
 def test_the_state_and_the_times_take_no_mark():
-    with pytest.raises(TypeError, match="marks only args and jump times"):
+    with pytest.raises(TypeError, match="marks only args, jump times"):
         solve(decay, PerSample(jnp.ones(2)), [0, 1.0], 1.0, batch=True)
-    with pytest.raises(TypeError, match="marks only args and jump times"):
+    with pytest.raises(TypeError, match="marks only args, jump times"):
         solve(decay, jnp.ones(2), PerSample(jnp.eye(2)), 1.0, batch=True)
 
 
