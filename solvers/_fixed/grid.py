@@ -40,7 +40,7 @@ class Plan(NamedTuple):
         xp = jnp if any(isinstance(x, jax.Array) for x in (ts, h, limit)) else np
         places = xp.abs(ts[..., 1:] - ts[..., :1]) / h
         places = xp.where(places < _MOST_STEPS, places, _MOST_STEPS)
-        rounding = 2 * eps * (xp.abs(ts[..., 1:]) + xp.abs(ts[..., :1])) / h
+        rounding = eps * (xp.maximum(xp.abs(ts[..., 1:]), xp.abs(ts[..., :1])) / h + places)
         slack = xp.minimum(1e-6 + rounding, 0.25)
         on_grid = (xp.abs(places - xp.round(places)) <= slack) & (places > 0.5)
         ends = xp.where(on_grid, xp.round(places), xp.maximum(xp.ceil(places), 1)).astype(np.int32)
@@ -150,12 +150,14 @@ class Grid(Course):
     def advance(self, problem: Problem, place: Place) -> tuple[Place, list[Rows]]:
         (y, _, (number, filled)), ts, plan = place, problem.start.ts, self.plan
         whole, h = problem.clock.whole, jnp.asarray(step_size(problem), ts.dtype)
-        s, going = number.astype(ts.dtype) * h, number < plan.steps
+        # A sample that has finished stands at its last step, since the field may end where it does.
+        s, going = jnp.minimum(number, plan.steps - 1).astype(ts.dtype) * h, number < plan.steps
         is_last = number >= plan.steps - 1
         length = select(is_last, select(going, whole.sign * (ts[-1] - ts[0]) - s, 0), h)
         is_whole = self.ends_on_grid or ~is_last | ~going | plan.on_grid[-1:].any()
         window = whole._replace(origin=whole.sign * ts[0])
         after, within = self.scheme.step(problem, window, Span(number, s, length, is_whole), y)
+        after = select(going, after, y)
         if not self.block:
             return Place(after, None, _Counts(number + going, filled)), []
 

@@ -80,17 +80,20 @@ class Stochastic(Scheme):
         dt, rate = h.astype(y.dtype), window.rate(problem.system.field)
 
         def spread(s: jax.Array, y: jax.Array, outer: jax.Array, inner: jax.Array) -> jax.Array:
-            """How the noise `outer` changes as the noise `inner` moves the state."""
+            """How the noise `outer` changes as the noise `inner` moves the state. A derivative
+            would jump at a kink, and the gradient of a mean would miss that jump."""
             kick = functools.partial(noise.kick, window.time(s))
-            return jax.jvp(lambda y: kick(y, outer), (y,), (kick(y, inner),))[1]
+            moved = kick(y, inner)
+            return (kick(y + moved, outer) - kick(y - moved, outer)) / 2
 
         def change(s: jax.Array, y: jax.Array) -> jax.Array:
-            drift = rate(s, y)
+            found = dt * rate(s, y) + noise.kick(window.time(s), y, dw)
             # Euler's steps converge to Itô's solution, and Heun's to Stratonovich's.
             if self.method == ("heun" if self.is_ito else "euler"):
                 each = jax.vmap(lambda unit: spread(s, y, unit, unit))
-                drift += (0.5 - self.is_ito) * each(jnp.eye(len(dw), dtype=y.dtype)).sum(0)
-            return dt * drift + noise.kick(window.time(s), y, dw)
+                typical = jnp.sqrt(dt) * jnp.eye(len(dw), dtype=y.dtype)
+                found += (0.5 - self.is_ito) * each(typical).sum(0)
+            return found
 
         first = change(s, y)
         if self.method == "heun":
@@ -98,5 +101,9 @@ class Stochastic(Scheme):
         if self.method == "euler":
             return y + first
         # Both forms converge to the right solution even if one entry's noise reads the others.
-        pair = (jnp.ones_like(dw), dw**2 - dt) if self.is_ito else (dw, dw)
-        return y + first + spread(s, y, *pair) / 2
+        if not self.is_ito:
+            return y + first + spread(s, y, dw, dw) / 2
+        # This term has the mean zero, so a derivative will do.
+        kick = functools.partial(noise.kick, window.time(s))
+        bend = jax.jvp(lambda y: kick(y, 0 * dw + 1), (y,), (kick(y, dw**2 - dt),))[1]
+        return y + first + bend / 2

@@ -19,6 +19,7 @@ from .._problem.method import Control, Rate, Trial
 from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
 from . import control
+from .constrained import on_constraints
 from .explicit import Explicit
 from .resolution import bump_ratio, error_per_unit_step, unexplained_change, unstuck, with_defect
 
@@ -149,6 +150,8 @@ def attempt(problem: Problem, window: Window, point: Point, limit: jax.Array) ->
         trial = unstuck(
             lambda s, y: problem.of_differential(rate(s, y)), point.s, end, point.y, trial
         )
+    if problem.constraints is not None:
+        trial = on_constraints(problem, rate, point.s, end, point.y, trial)
     error = problem.norm.of_step(point.y, trial, point.peak, end - point.s, problem.clock.span)
     error *= problem.strictness(end - point.s)
     if has_layers and problem.system.field.primal.structure.state_functions:

@@ -158,12 +158,15 @@ def mass_form(mass: PyTree, flattening: Flattening, pattern: Pattern | None) -> 
 
 
 def _precision(matrix: PyTree, flattening: Flattening) -> float:
-    return max(flattening.eps, float(jnp.finfo(jnp.result_type(matrix.dtype, float)).eps))
+    is_rounded = jnp.issubdtype(matrix.dtype, jnp.floating)
+    return max(flattening.eps, float(jnp.finfo(matrix.dtype).eps) if is_rounded else 0)
 
 
 def _checked(mass: PyTree, flattening: Flattening) -> PyTree:
     """Over the real vector: a SciPy matrix if it is known, or else a matrix or a diagonal."""
     places, count = flattening.entries, flattening.entries.max() + 1
+    if callable(mass):
+        raise TypeError("mass is a function, but must be constant. Make what varies a part of f.")
     if isinstance(mass, BCOO | BCSR):
         mass = _from_jax(mass.to_bcoo() if isinstance(mass, BCSR) else mass)
     xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(mass)) else np

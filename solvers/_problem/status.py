@@ -69,7 +69,7 @@ _MESSAGES = {
     "and parameters, shorten any fixed step, or end the solve earlier.",
     Status.STEP_TOO_SMALL: "needs a step below the resolution of time, {where}. Use float64 or "
     "looser tolerances, or if the field jumps there by a rule of its own, declare it with Jumps.",
-    Status.STATE_NOT_FINITE: "cannot start: y0 holds a NaN or an infinity.",
+    Status.STATE_NOT_FINITE: "cannot start: y0 holds a NaN or an infinity, or a mass does.",
     Status.PARAMETER_NOT_FINITE: "stopped, {where}: a parameter, in args or captured by a "
     "function, holds a NaN or an infinity.",
     Status.FIELD_NOT_FINITE: "stopped, {where}: the field returns a NaN or an infinity there, "
@@ -140,10 +140,10 @@ _MESSAGES = {
     "Jacobian is singular or neutral, and no linear conservation law accounts for that. It may be "
     "a bifurcation, or one of a continuum: use solve over a long time. Or one process is too slow "
     "beside another for the precision: use float64.",
-    Status.BROKEN_LAW: "has no gradient to give: a parameter is zero, and any other value would "
-    "break a conservation law, so that the steady state jumps. Keep that parameter out of the "
-    "arrays that are differentiated, or give it a small value. Or a law changes with the "
-    "parameters, and the rates are too far apart for the precision: use float64.",
+    Status.BROKEN_LAW: "has no gradient to give: a conservation law holds only at this value of a "
+    "parameter, as for a rate of decay that is zero, so the steady state jumps as it changes. Keep "
+    "it out of the arrays that are differentiated, and tie parameters that move together inside f. "
+    "Or a law changes with the parameters, and the rates are too far apart: use float64.",
 }
 
 
@@ -202,7 +202,10 @@ def _raise_first(which: str, max_events: int, facts: _Facts) -> None:
     sample = f" of sample {', '.join(map(str, index))}" if index else ""
     is_endless = abs(t1) == endless(t1)
     t1 = np.copysign(np.inf, t1) if is_endless else t1
-    cause = _MESSAGES[Status(status)].format(
+    message = _MESSAGES[Status(status)]
+    if status == Status.MAX_STEPS and which == "forward" and t == t0:
+        message = "needs more than {steps} steps. Raise max_steps, or make any fixed step longer."
+    cause = message.format(
         steps=steps,
         where=f"at t={t:.6g} of [{t0:.6g}, {t1:.6g}]",
         limit="max_steps" + (" or Options(backward_max_steps=...)" if which == "backward" else ""),

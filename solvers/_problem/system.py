@@ -171,7 +171,8 @@ def _trace(
     if given.diffusion is not None:
         parts["noise"] = given.diffusion.traced(call, traced, like, flattening)
     if equations is not None and is_extended:
-        parts["extend"] = hoist(equations.extended, like((size,), flattening.dtype))
+        own = like((size,), flattening.dtype)
+        parts["extend"] = vary_captured(hoist(equations.extended, own), axes, own)
     field = Field.of(traced(slope), switches, None if form is None else form.constraints)
     return System(field, **parts), next(iter(flattenings), None)
 

@@ -76,11 +76,15 @@ class Finding(NamedTuple):
     fastest: jax.Array
     fastest_growing: jax.Array
     """These two are rates, at the state itself."""
+    nudge: jax.Array
+    """Off zero, if a root there leaves the stiff method no Jacobian."""
 
 
-def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> Finding:
+def examine(
+    problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array, passed: jax.Array
+) -> Finding:
     """`peak` is the largest that each entry has been since `y0`."""
-    laws, eps = Laws.of(problem, y0, y, peak), problem.settings.eps
+    laws, eps = Laws.of(problem, y0, y, peak, passed), problem.settings.eps
     conserved, free = laws.conserved, laws.rank.is_independent
     among_free = free[:, None] & free[None]
 
@@ -94,7 +98,7 @@ def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> F
     least = _least(peak)
     (root, there, _, here, *_), is_found = _newton(residual, y, peak)
     # A law that held at each point may still have been broken on the way.
-    allowed = jnp.maximum(100 * problem.forward.rtol.max(), eps**0.5) * (jnp.abs(conserved) @ peak)
+    allowed = jnp.maximum(problem.forward.rtol.max(), eps**0.5) * (jnp.abs(conserved) @ peak)
     is_found &= jnp.all(jnp.abs(conserved @ (y - y0)) <= allowed)
 
     def judge(_: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -104,16 +108,18 @@ def examine(problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> F
         change = jnp.abs(there.inverse @ (here - there.matrix))
         is_stable = (damping > eps**0.5) & _contracts(change / (0.1 * damping))
         is_sharp = jnp.all(there.noise <= eps**0.25 * peak + 1e3 * eps * peak.max())
-        is_regular = _is_regular(residual, root, there, least)
-        return is_stable & is_sharp & is_regular, -damping > eps**0.5
+        is_regular = _is_regular(residual, root, there, peak)
+        return is_stable & is_sharp & is_regular, is_regular & (-damping > eps**0.5)
 
     is_settled, is_unstable = when(is_found, judge, (jnp.bool_(False), jnp.bool_(False)))
     is_on_it = is_found & jnp.all(jnp.abs(y - root) <= 4 * (there.noise + least))
     sizes, growth = _modes(reduced(here))
-    speed = jnp.abs(slope(problem, y)).max() / jnp.abs(y).max()
+    f, size = slope(problem, y), select(peak.max() > 0, peak.max(), 1)
+    nudge = jnp.where((y == 0) & ~jnp.isfinite(here).all(), jnp.sign(f) * size * eps**2, 0)
+    speed = jnp.abs(f).max() / jnp.abs(y).max()
     fastest = jnp.maximum(sizes.max(), select(jnp.isfinite(speed), speed, 0))
     growing = jnp.where(growth > eps**0.5, sizes, 0).max()
-    return Finding(root, laws, is_settled, is_unstable, is_on_it, fastest, growing)
+    return Finding(root, laws, is_settled, is_unstable, is_on_it, fastest, growing, nudge)
 
 
 class _Newton(NamedTuple):
@@ -148,7 +154,7 @@ def _newton(residual: Residual, start: jax.Array, peak: jax.Array) -> tuple[_New
         iterate,
         batched_together(_Newton(*first, jnp.int32(_MOST_ITERATIONS))),
     )
-    allowed = eps**0.5 * jnp.abs(end.y) + end.at.noise + 4 * least
+    allowed = eps**0.5 * jnp.abs(end.y) + end.at.noise + 16 * eps * peak + 4 * least
     return end, jnp.all(jnp.abs(end.following - end.y) <= allowed)
 
 
@@ -159,18 +165,20 @@ def _contracts(matrix: jax.Array) -> jax.Array:
 
 
 def _is_regular(
-    residual: Residual, root: jax.Array, there: Linearised, least: jax.Array
+    residual: Residual, root: jax.Array, there: Linearised, peak: jax.Array
 ) -> jax.Array:
     """Whether the equations are nearly linear to either side of the root, beyond its rounding. At
     a multiple root they are flat, and may round to zero over a wide range."""
     eps = float(jnp.finfo(root.dtype).eps)
-    shift = jnp.maximum(2 * eps**0.5 * jnp.abs(root), 8 * there.noise)
-    shift *= jnp.asarray(uneven(len(root)), root.dtype)
+    # At a root of zero, terms may cancel that are as large as the state has been.
+    sizes = jnp.stack([jnp.abs(root), peak])
+    shifts = jnp.maximum(2 * eps**0.5 * sizes, 8 * there.noise[None])
+    shifts *= jnp.asarray(uneven(len(root)), root.dtype)[None]
 
     def holds(shift: jax.Array) -> jax.Array:
         change = jnp.abs(there.inverse @ (jax.jacfwd(residual)(root + shift) - there.matrix))
         back = there.inverse @ (residual(root + shift) - there.residual)
-        allowed = 0.3 * jnp.abs(shift) + change @ jnp.abs(shift) + least
+        allowed = 0.3 * jnp.abs(shift) + change @ jnp.abs(shift) + _least(peak)
         return _contracts(change / 0.3) & jnp.all(jnp.abs(back - shift) <= allowed)
 
-    return jax.vmap(holds)(jnp.stack([shift, -shift])).all()
+    return jax.vmap(holds)(jnp.vstack([shifts, -shifts])).reshape(2, 2).all(0).any()

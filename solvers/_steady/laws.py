@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adjoint._tracing.loops import repeat
 
@@ -22,17 +23,19 @@ def slope(problem: Problem, y: jax.Array) -> jax.Array:
     return problem.system.field(problem.clock.start, y)
 
 
+_JACOBIANS = 4
+
+
 def _samples(problem: Problem, points: jax.Array) -> jax.Array:
-    """For each point, the columns of the Jacobian; and the field, which alone would be only
-    rounding near an equilibrium, plus some of those."""
+    """As rows: the Jacobian's columns at the first few points, and the field at them all. The field
+    would be only rounding near an equilibrium, so some of those columns are added to it."""
 
-    def at(y: jax.Array) -> jax.Array:
-        columns = jax.jacfwd(slope, 1)(problem, y).T
-        return jnp.vstack(
-            [columns, slope(problem, y) + (y * uneven(len(y)).astype(y.dtype)) @ columns]
-        )
+    def field(y: jax.Array) -> jax.Array:
+        way = jax.lax.stop_gradient(y) * uneven(len(y)).astype(y.dtype)
+        return jnp.add(*jax.jvp(lambda y: slope(problem, y), (y,), (way,)))
 
-    return jax.vmap(at)(points)
+    jacobians = jax.vmap(jax.jacfwd(lambda y: slope(problem, y)))(points[:_JACOBIANS])
+    return jnp.vstack([*jacobians.swapaxes(1, 2), jax.vmap(field)(points)])
 
 
 class Laws(NamedTuple):
@@ -46,24 +49,29 @@ class Laws(NamedTuple):
     """A row for each law, in the place of the entry that it decides. The others are zero."""
 
     @classmethod
-    def of(cls, problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array) -> "Laws":
+    def of(
+        cls, problem: Problem, y0: jax.Array, y: jax.Array, peak: jax.Array, passed: jax.Array
+    ) -> "Laws":
         """Two points lie just beside `y` and `y0`, where no symmetry makes terms cancel. Two lie
-        further off, where a species that has died out reacts again."""
+        further off, where a species that has died out reacts again. The others were `passed` on the
+        way, where a term may act that does nowhere else."""
         shares = jnp.asarray(uneven(2 * len(y)).reshape(2, -1) / 8, y.dtype)
         sizes = jnp.where(peak > 0, peak, jnp.where(peak.max() > 0, peak.max(), 1))
         nearby = (y0 + y)[None] / 2 + shares * sizes[None]
-        points = jnp.vstack([jnp.stack([y, y0]) * (1 - shares / 64), nearby])
-        found = _samples(problem, points)
-        is_defined = jnp.isfinite(found).all((1, 2))
+        points = jnp.vstack([jnp.stack([y, y0]) * (1 - shares / 64), nearby, passed])
+        found, count = _samples(problem, points), _JACOBIANS * len(y)
+        is_defined = jnp.isfinite(found[count:]).all(1)
         points = jnp.where(is_defined[:, None], points, points[:1])
-        found = jnp.where(is_defined[:, None, None], found, found[:1])
+        owners = np.append(np.arange(count) // len(y), np.arange(len(points)))
+        of_first = np.append(np.arange(count) % len(y), np.full(len(points), count))
+        found = jnp.where(is_defined[owners, None], found, found[of_first])
         rows = _row_sizes(found, y)
-        matrix = found.reshape(-1, len(y)).T / rows
+        matrix = found.T / rows
         rank = Rank.of(matrix, problem.settings.eps)
         return cls(peak, points, rows, rank, _conserved(rank, matrix, rows))
 
     def matrix(self, problem: Problem) -> jax.Array:
-        return _samples(problem, self.points).reshape(-1, len(self.row_sizes)).T / self.row_sizes
+        return _samples(problem, self.points).T / self.row_sizes
 
     def conserved_by(self, problem: Problem) -> jax.Array:
         """`conserved`, as a function of the problem."""
@@ -79,7 +87,7 @@ class Laws(NamedTuple):
 
 def _row_sizes(samples: jax.Array, y: jax.Array) -> jax.Array:
     """With these, and like ones for the columns, all the rows have about one length."""
-    matrix = jnp.abs(samples).reshape(-1, len(y)).T
+    matrix = jnp.abs(samples).T
 
     def largest(x: jax.Array, axis: int) -> jax.Array:
         found = x.max(axis, keepdims=True)
@@ -93,7 +101,7 @@ def _row_sizes(samples: jax.Array, y: jax.Array) -> jax.Array:
     rows, lengths = repeat(0, 3, balanced, (jnp.ones_like(matrix[:, :1]),) * 2, matrix)
     # A slow reaction is lost in the rounding of a fast one, and a rare species in that of a common
     # one. So the rows of fast, large entries are made shorter, and the laws decide those.
-    sizes = jnp.stack([jnp.abs(y) @ jnp.abs(samples[0, :-1]), jnp.abs(y)]) / rows.T
+    sizes = jnp.stack([jnp.abs(y) @ jnp.abs(samples[: len(y)]), jnp.abs(y)]) / rows.T
     weights = jnp.log(sizes + jnp.finfo(y.dtype).tiny).sum(0)
     slowness = jnp.mean(weights[None] > weights[:, None], 1, y.dtype, keepdims=True)
     return rows * jnp.maximum(lengths, 1) / (1 + slowness)

@@ -20,6 +20,7 @@ from .._problem.problem import Problem
 from .._problem.status import Report, Status, first_failure
 from .equilibrium import Finding, examine
 from .laws import Laws
+from .motion import Landmarks, Motion
 from .sensitivity import Sensitivity
 
 SAVES = np.array([0, *np.sort(uneven(62)) - 1, 1])
@@ -37,59 +38,10 @@ class Found(NamedTuple):
     sensitivity: Sensitivity
 
 
-class _Motion(NamedTuple):
-    """What the windows so far have shown."""
-
-    extreme: jax.Array
-    """The value of each entry that was furthest from zero."""
-    swing: jax.Array
-    """The range of each entry in the last window."""
-    early_swing: jax.Array
-    """That in an early window in which it turned back, to see whether it is dying down."""
-    turns: jax.Array
-    resting: jax.Array
-    """For how many windows it has hardly moved."""
-
-    @property
-    def peak(self) -> jax.Array:
-        return jnp.abs(self.extreme)
-
-    @property
-    def shares(self) -> jax.Array:
-        return jnp.where(self.peak > 0, self.swing / self.peak, 0)
-
-    @property
-    def stillness(self) -> float:
-        return max(1e-6, 100 * float(jnp.finfo(self.peak.dtype).eps))
-
-    def after(self, ys: jax.Array, is_early: jax.Array) -> "_Motion":
-        low, high = jnp.minimum(ys.min(0), self.extreme), jnp.maximum(ys.max(0), self.extreme)
-        new = self._replace(extreme=jnp.where(high >= -low, high, low), swing=jnp.ptp(ys, 0))
-        travel, eps = jnp.abs(jnp.diff(ys, axis=0)).sum(0), float(jnp.finfo(ys.dtype).eps)
-        turns = (travel > 2.5 * new.swing) & (new.shares > 100 * self.stillness)
-        # A slow drift is not rest: it moves further in each window.
-        most = jnp.minimum(1.5 * self.shares.max() + 16 * eps, self.stillness)
-        is_first = turns.any() & (is_early | ~self.early_swing.any())
-        return new._replace(
-            early_swing=select(is_first, new.swing, self.early_swing),
-            turns=turns & ~is_first,
-            resting=select(new.shares.max() <= most, self.resting + 1, 0),
-        )
-
-    def on_own_side(self, y: jax.Array) -> jax.Array:
-        """An entry that dies out can overshoot zero by its error, to where a field is clipped."""
-        is_tiny = jnp.abs(y) < self.stillness / 10 * self.peak
-        return jnp.where(is_tiny, jnp.copysign(y, self.extreme), y)
-
-    def oscillates(self, least: float, most: float) -> jax.Array:
-        """Whether the swing has changed by a factor within these bounds."""
-        ratio = self.swing / self.early_swing
-        return jnp.any(self.turns & (ratio > least) & (ratio < most))
-
-
 class _Search(NamedTuple):
     y: jax.Array
-    motion: _Motion
+    motion: Motion
+    landmarks: Landmarks
     finding: Finding
     report: Report
     length: jax.Array
@@ -114,13 +66,14 @@ def _window(problem: Problem, y: jax.Array, length: jax.Array, growth: jax.Array
 
 def _advance(problem: Problem, y0: jax.Array, search: _Search, active: jax.Array) -> _Search:
     time, limit = search.length.dtype, jnp.asarray(problem.forward.max_steps)
-    finding = examine(problem, y0, search.motion.on_own_side(search.y), search.motion.peak)
+    y = search.motion.on_own_side(search.y)
+    finding = examine(problem, y0, y, search.motion.peak, search.landmarks.states)
     growth, fastest = finding.fastest_growing.astype(time), finding.fastest.astype(time)
     wanted = select(search.length > 0, search.length, select(fastest > 0, 4 / fastest, 1))
     is_stuck = finding.is_unstable & finding.is_on_it
     goes_on = active & ~finding.is_settled & ~is_stuck
     length = select(goes_on, jnp.minimum(wanted, 100 / growth), 0)
-    ys, y, last = _window(problem, search.y, length, growth)
+    ys, y, last = _window(problem, search.y + goes_on * finding.nudge, length, growth)
 
     counts = {name: getattr(search.report, name) + getattr(last, name) for name in _SUMMED}
     used, is_huge = counts["attempts"], jnp.abs(y).max() > jnp.finfo(y.dtype).max ** 0.25
@@ -134,14 +87,11 @@ def _advance(problem: Problem, y0: jax.Array, search: _Search, active: jax.Array
     rises = jnp.any((jnp.abs(y) >= 0.999 * motion.peak) & (motion.shares > motion.stillness))
     is_idle = is_spent & is_cut & (motion.shares.max() < 1e3 * motion.stillness)
     is_idle |= motion.resting >= _WINDOWS_AT_REST
+    blows_up = (is_endless | (is_spent & is_huge)) & rises
     status = first_failure(
         select(is_cut | ~goes_on, 0, last.status),
         (is_stuck | (is_idle & finding.is_unstable), Status.UNSTABLE),
-        (
-            ((is_endless | (is_spent & is_huge)) & rises)
-            | (is_spent & motion.oscillates(1e6, jnp.inf)),
-            Status.BLOW_UP,
-        ),
+        (blows_up | (is_spent & motion.oscillates(1e6, jnp.inf)), Status.BLOW_UP),
         (is_idle | is_endless, Status.DEGENERATE),
         ((used > limit // 2) & motion.oscillates(0.5, 1e3), Status.LIMIT_CYCLE),
         (is_spent, Status.MAX_STEPS),
@@ -151,7 +101,9 @@ def _advance(problem: Problem, y0: jax.Array, search: _Search, active: jax.Array
     room = jnp.clip((limit // 12).astype(time) / last.attempts.astype(time), 1, 4)
     following = jnp.maximum(wanted, room * length)
     following = select(is_cut & (length == wanted) & (last.t > 0), 0.7 * last.t, following)
-    after = _Search(y, motion, finding, report, following, ~goes_on | (status != 0))
+    landmarks = search.landmarks.after(ys, finding.laws.conserved, motion.peak)
+    landmarks = select(goes_on, landmarks, search.landmarks)
+    after = _Search(y, motion, landmarks, finding, report, following, ~goes_on | (status != 0))
     # A sample that has settled stays where it is, and so finds the same again.
     return select(active, after, search._replace(finding=finding))
 
@@ -161,16 +113,16 @@ def search(problem: Problem, y0: jax.Array) -> tuple[Found, Report]:
     def one(problem: Problem, y0: jax.Array) -> tuple[Found, Report]:
         zero, none, no = jnp.zeros_like(problem.clock.start), jnp.int32(0), jnp.bool_(False)
         report = Report(none, none, zero, zero, zero + endless(zero), none, none, no)
-        shapes = jax.eval_shape(examine, problem, y0, y0, y0)
+        landmarks = Landmarks.at(y0)
+        shapes = jax.eval_shape(examine, problem, y0, y0, y0, landmarks.states)
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         zeros = jnp.zeros_like(y0)
-        motion = _Motion(y0, zeros, zeros, zeros != 0, none)
-        start = batched_together(_Search(y0, motion, blank, report, zero, no))
+        motion = Motion(y0, zeros, zeros, zeros != 0, none)
+        start = batched_together(_Search(y0, motion, landmarks, blank, report, zero, no))
         end = loop(lambda x: ~x.is_over, lambda *x: _advance(problem, y0, *x), start)
         sensitivity = Sensitivity.of(problem, end.finding.laws)
         status = first_failure(end.report.status, (sensitivity.hides_a_reaction, Status.DEGENERATE))
-        return Found(end.finding.root, end.finding.laws, sensitivity), end.report._replace(
-            status=status
-        )
+        found = Found(end.finding.root, end.finding.laws, sensitivity)
+        return found, end.report._replace(status=status)
 
     return problem.per_sample(one, y0)

@@ -75,9 +75,9 @@ def _keeping_laws(y: jax.Array, field: PyTree, sensitivity: Sensitivity) -> jax.
 @_keeping_laws.def_jvp
 def _keeping_laws_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     y, field, sensitivity = primals
-    moving = [None if dot is None else dot != 0 for dot in cotangent_leaves(field, tangents[1])]
+    breaks = sensitivity.lacks_tangent(frozen(cotangent_leaves(field, tangents[1])))
     dot = jnp.zeros_like(y) if tangents[0] is None else tangents[0]
-    return _keeping_laws(*primals), nan_unless(~sensitivity.has_no_derivative(moving), dot)
+    return _keeping_laws(*primals), nan_unless(~breaks, dot)
 
 
 @eqx.filter_jit
@@ -85,7 +85,7 @@ def _backward(
     segment: Equilibrium, y0: jax.Array, bar: jax.Array, trained: PyTree
 ) -> tuple[jax.Array, Problem, Report]:
     problem, report, moving = segment.problem, segment.report, jax.tree.leaves(trained.system.field)
-    breaks = problem.per_sample(lambda _, x: x.has_no_derivative(moving), segment.found.sensitivity)
+    breaks = problem.per_sample(lambda _, x: x.lacks_gradient(moving), segment.found.sensitivity)
     status = first_failure(
         select(report.status != 0, UNREPORTED, report.status), (breaks, Status.BROKEN_LAW)
     )

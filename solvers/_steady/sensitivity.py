@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree, is_differentiable
 
 from .._algebra.jacobian import uneven
@@ -21,9 +22,10 @@ class Sensitivity(NamedTuple):
     """Whether they do change, and rounding leaves that change no digit."""
     hides_a_reaction: jax.Array
     """Whether a parameter breaks a law, by too little for the Jacobian to show it."""
-    breaking: list[jax.Array | None]
-    """For each leaf of the field, the entries that keep a law only while they are zero, as a rate
-    of decay does. A matrix is not judged, since its entries often move only together."""
+    effects: list[jax.Array | None]
+    """For each leaf of the field, how fast each entry breaks the laws."""
+    scales: list[jax.Array | None]
+    """How fast it changes the Jacobian at all."""
 
     @classmethod
     def of(cls, problem: Problem, laws: Laws) -> "Sensitivity":
@@ -40,7 +42,7 @@ class Sensitivity(NamedTuple):
         def holds(found: jax.Array, share: float) -> jax.Array:
             return jnp.all(jnp.abs(conserved @ found) <= share * jnp.abs(found).max(0)[None])
 
-        shares = _scattered(numbers)
+        shares = vary(_scattered(numbers), varying_axes(rows))
         zeros = jax.tree.map(lambda x, share: jnp.where(x == 0, share, 0), numbers, shares)
         moved = jax.tree.map(lambda x, a, b: x + (x * a + b) / 16, numbers, shares, zeros)
         noise = 8 * rank.basis.shape[1] ** 0.5 * eps
@@ -57,23 +59,37 @@ class Sensitivity(NamedTuple):
             (left, right - span.T @ (span @ right)),
             (weights * signs[:size].astype(rows.dtype), right),
         )
-        found, scales = (jax.tree.map(jnp.abs, pull(jnp.outer(*pair))[0]) for pair in pairs)
+        effects, scales = (pull(vary(jnp.outer(*pair), varying_axes(rows)))[0] for pair in pairs)
 
         def is_hidden(x: jax.Array, effect: jax.Array, scale: jax.Array) -> jax.Array:
-            return jnp.any((x != 0) & (effect > scale / 200) & (jnp.abs(x) * effect < 10 * noise))
+            return jnp.any((x != 0) & _breaks(effect, scale) & (jnp.abs(x * effect) < 10 * noise))
 
-        def breaks(x: jax.Array, effect: jax.Array, scale: jax.Array) -> jax.Array | None:
-            return (x == 0) & (effect > eps**0.5 * scale) if x.ndim < 2 else None
+        hidden = jax.tree.leaves(jax.tree.map(is_hidden, numbers, effects, scales))
+        return cls(is_constant, is_blurred, jnp.any(jnp.array(hidden, bool)), effects, scales)
 
-        hidden = jax.tree.leaves(jax.tree.map(is_hidden, numbers, found, scales))
-        breaking = jax.tree.map(breaks, numbers, found, scales)
-        return cls(is_constant, is_blurred, jnp.any(jnp.array(hidden, bool)), breaking)
-
-    def has_no_derivative(self, moving: list[PyTree]) -> jax.Array:
-        """`moving` says, for each leaf of the field, whether its entries move."""
-        pairs = [(a, b) for a, b in zip(self.breaking, moving, strict=True) if b is not None]
-        each = [jnp.any((self.is_blurred | (False if a is None else a)) & b) for a, b in pairs]
+    def lacks_gradient(self, trained: list[bool]) -> jax.Array:
+        """In the `trained` leaves of the field. A matrix is not judged, since its entries often
+        move only together, as a Markov generator's do."""
+        rows = zip(self.effects, self.scales, trained, strict=True)
+        each = [
+            self.is_blurred | (effect.ndim < 2 and jnp.any(_breaks(effect, scale)))
+            for effect, scale, flag in rows
+            if flag and effect is not None
+        ]
         return jnp.any(jnp.array(each, bool))
+
+    def lacks_tangent(self, dots: list[jax.Array | None]) -> jax.Array:
+        """Along these tangents of the field's leaves, whose effects may cancel."""
+        effect = scale = jnp.zeros(())
+        for own, size, dot in zip(self.effects, self.scales, dots, strict=True):
+            if dot is not None:
+                effect += jnp.sum(own * dot).real
+                scale += jnp.linalg.norm(jnp.ravel(size * dot))
+        return (self.is_blurred & (scale != 0)) | _breaks(effect, scale)
+
+
+def _breaks(effect: PyTree, scale: PyTree) -> jax.Array:
+    return jnp.abs(effect) > jnp.abs(scale) / 200
 
 
 def _scattered(numbers: list[PyTree]) -> list[PyTree]:

@@ -195,9 +195,12 @@ def is_too_long(measures_at: Callable, times: jax.Array) -> jax.Array:
 
 def approach(measures: Sequence[jax.Array]) -> jax.Array:
     """How far an argument that is coming nearer moves, over the `STATE_SAMPLES` of a step."""
-    moves = [
-        jnp.where(jnp.abs(x[1]) < jnp.abs(x[0]), jnp.max(x, 0) - jnp.min(x, 0), 0) for x in measures
-    ]
+
+    def nears(x: jax.Array) -> jax.Array:
+        # One that recedes at first may turn back, as a rectifier's does.
+        return jnp.any(jnp.abs(x[1:]) < jnp.abs(x[:-1]), 0)
+
+    moves = [jnp.where(nears(x), jnp.max(x, 0) - jnp.min(x, 0), 0) for x in measures]
     return largest(
         [
             jnp.float32(0),

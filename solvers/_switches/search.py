@@ -35,9 +35,12 @@ class Dependence(NamedTuple):
     on_switch: bool = False
     on_layer: bool = False
     """Whether it has been through a product of matrices, as in a network."""
+    on_curve: bool = False
+    """Whether it is made from a curve in time, which steps that follow the state may not."""
 
 
 def _joined(parts: Sequence[Dependence]) -> Dependence:
+    parts = [x._replace(on_curve=x.on_curve or x.varies == Varies.WITH_TIME) for x in parts]
     return Dependence(*map(max, zip(Dependence(), *parts, strict=True))) if parts else Dependence()
 
 
@@ -227,9 +230,8 @@ class _Search:
             rule, whole = None, curved
         is_kink = rule is not None and self._is_kink(node, rule, whole)
         self.kinked.update(dict.fromkeys(node.outputs, kinked | {node} if is_kink else kinked))
-        in_time = (
-            rule and rule.is_affine and whole.varies < Varies.WITH_STATE and not whole.on_layer
-        )
+        is_timed = whole.varies < Varies.WITH_STATE or (whole.on_curve and not node.inside)
+        in_time = rule and rule.is_affine and is_timed and not whole.on_layer
         if rule is None or (is_kink and not (self.kinks or in_time or node in self.feeding)):
             result = whole if rule is None and _is_affine(node, given) else curved
             return [result] * len(node.outputs)
@@ -317,7 +319,8 @@ class _Search:
         curved = [
             number
             for node, one in self.found.items()
-            if isinstance(one, Switch) and one.varies == Varies.WITH_TIME
+            if isinstance(one, Switch)
+            and _joined([self.dependence[n] for n in node.sources]).on_curve
             for number in node.sources
         ]
         for node in self.graph.needed_for(curved):

@@ -52,8 +52,10 @@ class Structure:
 
     @property
     def may_have_pulse(self) -> bool:
-        """Waves alone make none."""
-        return any(node.name not in ("sin", "cos") for node in self.time_functions.found)
+        """Waves alone make none, but their crests do through a steep function of the state."""
+        steep = self.state_functions.found if self.state_functions else ()
+        is_driven = any(self.switches.of(x).on_curve for node in steep for x in node.inputs)
+        return any(is_driven or x.name not in ("sin", "cos") for x in self.time_functions.found)
 
     @property
     def reads_time(self) -> bool:
