@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from adjoint._tracing.loops import batched_together, loop, most_of_any_sample, read, select
-from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
 from .._crossings.modes import predicted_due
 from .._crossings.step import take_step
 from .._crossings.surfaces import Position, Taken
-from .._flow.samples import following, frozen, where
+from .._flow.samples import either, following, frozen, where
 from .._forward.breakpoints import cross_breakpoint, due_breakpoint
 from .._forward.integrate import Values, can_step, starting_point
 from .._methods.stepping import Point
@@ -113,9 +112,7 @@ def _first_of(*cases: tuple[PyTree, Callable[[], PyTree]]) -> PyTree:
     """The result of the first case whose flag is true. The last flag is not read."""
     if len(cases) == 1:
         return cases[0][1]()
-    axes = varying_axes(cases[0][0])
-    branches = cases[0][1], lambda: _first_of(*cases[1:])
-    return jax.lax.cond(cases[0][0], *(lambda fn=fn: vary(fn(), axes) for fn in branches))
+    return either(*cases[0], lambda: _first_of(*cases[1:]))
 
 
 def _end_of_step(problem: Problem, place: Place, end: jax.Array) -> jax.Array:

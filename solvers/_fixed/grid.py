@@ -12,6 +12,7 @@ from adjoint._tracing.loops import most_of_any_sample, read, select
 from adjoint._tracing.varying import vary, varying_axes
 from adjoint._trees import PyTree
 
+from .._flow.samples import either
 from .._forward.integrate import Values
 from .._forward.summary import Summary
 from .._lax.reductions import all_finite
@@ -89,7 +90,7 @@ def observed(problem: Problem, index: PyTree, y: jax.Array) -> jax.Array:
 def only_if(flag: jax.Array, fn: Callable[[], jax.Array], like: PyTree) -> jax.Array:
     """`fn()`, or else zeros, through which no NaN reaches a derivative."""
     shape, axes = jax.eval_shape(fn), varying_axes(like)
-    return jax.lax.cond(
+    return either(
         flag, lambda: vary(fn(), axes), lambda: vary(jnp.zeros(shape.shape, shape.dtype), axes)
     )
 

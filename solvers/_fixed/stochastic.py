@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from adjoint._tracing.loops import repeat, select
 from adjoint._trees import PyTree
 
+from .._flow.samples import either
 from .._problem.clock import Window
 from .._problem.noise import Noise
 from .._problem.problem import Problem
@@ -68,7 +69,7 @@ class Stochastic(Scheme):
         # A sample that has finished takes steps of no length.
         increment, h = whole * (span.h > 0), select(span.h > 0, full.astype(span.h.dtype), 0)
         if span.is_whole is not True:
-            increment = jax.lax.cond(span.is_whole, lambda: increment, lambda: part(span.h))
+            increment = either(jnp.asarray(span.is_whole), lambda: increment, lambda: part(span.h))
             h = select(span.is_whole, h, span.h)
         return over(h, increment), lambda elapsed: over(elapsed, part(elapsed))
 

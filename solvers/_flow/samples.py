@@ -8,7 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from adjoint._tracing.closures import hoist
 from adjoint._tracing.loops import select
+from adjoint._tracing.varying import varying_axes
 from adjoint._trees import PyTree, is_differentiable
 
 from .._problem.options import marked_leaves
@@ -40,6 +42,28 @@ def where(flags: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
         return select(flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim)), x, other)
 
     return jax.tree.map(pick, chosen, jax.tree.broadcast(otherwise, chosen))
+
+
+def either(
+    flag: jax.Array, chosen: Callable[[], PyTree], otherwise: Callable[[], PyTree]
+) -> PyTree:
+    """`lax.cond`: no NaN of the branch that is not taken reaches a derivative."""
+    axes = varying_axes(flag)
+    if not axes:
+        return jax.lax.cond(flag, chosen, otherwise)
+
+    # Inside `shard_map`, JAX cannot batch a branch that reads a constant.
+    def gated(branch: Callable[[], PyTree], is_taken: jax.Array) -> PyTree:
+        def gate(x: jax.Array) -> jax.Array:
+            return (
+                select(is_taken, x, frozen(x))
+                if is_differentiable(x) and varying_axes(x) >= axes
+                else x
+            )
+
+        return jax.tree.map(gate, hoist(branch))()
+
+    return select(flag, gated(chosen, flag), gated(otherwise, ~flag))
 
 
 def nan_unless(ok: jax.Array, tree: PyTree) -> PyTree:

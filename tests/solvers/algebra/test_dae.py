@@ -241,6 +241,24 @@ def test_a_diode_is_solved_from_a_poor_guess(dtype):
         assert_allclose(voltage(guess), 0.025 * np.log(1e11), rtol=1e-6)
 
 
+@pytest.mark.slow
+def test_a_bound_ligand_stays_on_its_own_root_in_single_precision():
+    def free(total, constant):
+        def field(t, y, k):
+            return jnp.stack([-0.1 * y[0], y[1] * (y[1] + k + 1 - y[0]) - k * y[0]])
+
+        ys = solve(field, jnp.stack([total, total]), [0, 20.0], constant, mass=MASS).ys
+        return ys[-1, 1]
+
+    totals, constants = np.meshgrid(np.linspace(1.5, 5, 20), [0.1, 1e-2, 1e-4, 1e-6])
+    with jax.enable_x64(False):
+        found = jax.jit(jax.vmap(free))(totals.ravel(), constants.ravel())
+    left = totals * np.exp(-2)
+    b = constants + 1 - left
+    exact = 2 * constants * left / (b + np.sqrt(b**2 + 4 * constants * left))
+    assert_allclose(found, exact.ravel(), rtol=2e-3, atol=2e-6)
+
+
 @pytest.mark.parametrize("is_mixed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_higher_index_is_refused_by_name(is_mixed):
     left, right = (LEFT, RIGHT) if is_mixed else (np.eye(2),) * 2

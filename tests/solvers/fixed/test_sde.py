@@ -121,6 +121,25 @@ def test_memory_does_not_grow_with_the_steps():
     assert held(10**7) < 350
 
 
+@pytest.mark.slow
+def test_a_kink_in_the_diffusion_leaves_a_martingale_its_mean():
+    def mean(corner):
+        fns = lambda t, y, c: 0.0, lambda t, y, c: 0.5 + 0.5 * jnp.abs(y - c)
+        given = {"step": 0.01, "method": "heun", "batch": True}
+        return solve_sde(*fns, jnp.zeros(20_000), [0, 1], KEY, corner, **given).ys[:, -1].mean()
+
+    assert abs(jax.jit(jax.grad(mean))(0.1)) < 0.02
+
+
+@pytest.mark.slow
+def test_a_sample_that_has_finished_does_not_read_its_last_time():
+    fns = lambda t, y, end: -y / (end - t), lambda *_: 1.0
+    ts, ends = np.array([[0, 1], [0, 2.0]]), PerSample([1.0, 2.0])
+    both = solve_sde(*fns, jnp.zeros(2), ts, KEY, ends, step=0.25, batch=True).ys
+    alone = solve_sde(*fns, 0.0, ts[0], jax.random.fold_in(KEY, 0), 1.0, step=0.25).ys
+    assert_allclose(both[0], alone)
+
+
 def test_a_path_that_blows_up_fails_with_its_time():
     def solved(y0, throw):
         fns = lambda t, y, _: y**2, lambda t, y, _: 1e-3 * jnp.sqrt(y + 1)

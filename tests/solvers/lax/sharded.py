@@ -6,7 +6,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from adjoint.solvers import solve
+from adjoint.solvers import Event, Options, solve, solve_sde, steady_state
 
 
 def loss(w, y0, captured):
@@ -17,6 +17,26 @@ def loss(w, y0, captured):
         return jax.nn.softplus(y @ weights) @ weights.T / 50 - y**3
 
     return jnp.sum(solve(field, y0, [0, 1.0], w, batch=True, throw=False).ys ** 2)
+
+
+def decay(t, y, k):
+    return 1 - k * y
+
+
+SETTINGS = {"batch": True, "throw": False}
+RK4 = {
+    "method": "rk4",
+    "options": Options(fixed_step=0.1),
+    "events": Event(lambda t, y, k: y[0] - 1),
+}
+OTHER_EQUATIONS = [
+    lambda k, y0: solve(decay, y0, [0, 1.0], k, **RK4, **SETTINGS).ys,
+    lambda k, y0: solve(decay, y0, [0, 1.0], k, mass=np.ones((2, 2)), **SETTINGS).ys,
+    lambda k, y0: (
+        solve_sde(decay, decay, y0, [0, 0.25, 1], jax.random.key(0), k, step=0.1, **SETTINGS).ys
+    ),
+    lambda k, y0: steady_state(decay, y0, k, **SETTINGS).y,
+]
 
 
 def main():
@@ -43,6 +63,12 @@ def main():
         found = jax.jit(jax.grad(total))(*placed)
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)
     print("shard_map")
+
+    for other in OTHER_EQUATIONS:
+        own = jax.shard_map(other, mesh=mesh, in_specs=(P(), P("batch")), out_specs=P("batch"))
+        with jax.set_mesh(mesh):
+            gradient = jax.eval_shape(jax.grad(lambda w, fn=own: fn(w[0, 1], placed[1]).sum()), w)
+        assert gradient.shape == w.shape
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from adjoint import circuits as qc
+from adjoint.solvers import Options, solve
 
 from ..derivatives import differentiate, ways
 
@@ -90,3 +91,20 @@ def test_max_step_finds_a_pulse_that_cannot_be_seen_into():
         return a * jax.pure_callback(bump, like, jax.lax.stop_gradient(t))
 
     assert_allclose(z_after(hidden, 0.3, max_step=5.0), np.cos(0.6), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "diode", [lambda x: jax.nn.softplus(x / 0.026) * 0.026, jax.nn.relu], ids=["smooth", "kink"]
+)
+def test_a_rectifier_conducts_at_every_crest(diode):
+    def voltage(amplitude, most):
+        def field(t, v, amplitude):
+            return 1000 * diode(amplitude * jnp.sin(314 * t) - v - 0.6) - v
+
+        given = {"method": "stiff", "options": Options(max_step=most)}
+        return solve(field, 0.0, [0, 0.3], amplitude, **given).ys[-1]
+
+    each = jax.jit(jax.vmap(voltage, (0, None)))
+    amplitudes = jnp.linspace(1, 20, 40)
+    assert_allclose(each(amplitudes, 1.0), each(amplitudes, 1e-4), rtol=1e-4)

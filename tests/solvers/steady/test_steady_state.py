@@ -94,6 +94,40 @@ def test_a_root_that_rounding_has_flattened_is_degenerate():
     assert_allclose(solved([1], [1.001])[0].y, 0.054723, rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_root_at_zero_whose_terms_cancel_and_a_start_with_no_jacobian():
+    solved = with_gradients(
+        lambda y, p: jnp.stack([jnp.exp(-y[0]) - 1 + p[0], 1 - 2 * y[1] ** 0.5])
+    )
+    found, (_, slope) = solved([1, 0], [0])
+    assert_allclose([*found.y, *slope], [0, 0.25, 1], atol=1e-14)
+
+
+@pytest.mark.slow
+def test_a_law_that_holds_only_at_these_parameters_or_only_at_the_ends():
+    def field(y, p):
+        """An oral dose. The last entry is harmed while the level in the blood is high."""
+        return jnp.stack(
+            [p[0] * y[1] - p[1] * y[1], -y[1], y[1] - y[2], -p[2] * jax.nn.relu(y[2] - 0.3)]
+        )
+
+    solved = with_gradients(field)
+    assert solved([0, 1, 0, 1], [2, 1, 1e-6])[0].status == Status.DEGENERATE
+    found, (_, slopes) = solved([0, 1, 0, 1], [2, 1, 0])
+    assert_allclose(found.y, [1, 0, 0, 1])
+    assert np.isnan(slopes).all()
+
+
+@pytest.mark.slow
+def test_a_markov_generator_that_is_built_from_its_rates():
+    def occupied(rates):
+        generator = np.array([[-1, 1], [1, -1]]) * rates[None]
+        return steady_state(lambda t, y, q: q @ y, jnp.array([1.0, 0]), generator).y[1]
+
+    both = jax.jit(lambda k: (jax.grad(occupied)(k), jax.jacfwd(occupied)(k)))(jnp.array([1.0, 3]))
+    assert_allclose(both, [[3 / 16, -1 / 16]] * 2)
+
+
 @jax.jit
 def network_jacobians(y0, left, right, rates):
     def settled(y0, logs):
