@@ -22,9 +22,9 @@ class Sensitivity(NamedTuple):
     """Whether they do change, and rounding leaves that change no digit."""
     hides_a_reaction: jax.Array
     """Whether a parameter breaks a law, by too little for the Jacobian to show it."""
-    effects: list[jax.Array | None]
+    effects: list[PyTree]
     """For each leaf of the field, how fast each entry breaks the laws."""
-    scales: list[jax.Array | None]
+    scales: list[PyTree]
     """How fast it changes the Jacobian at all."""
 
     @classmethod
