@@ -65,6 +65,10 @@ class Sensitivity(NamedTuple):
             return jnp.any((x != 0) & _breaks(effect, scale) & (jnp.abs(x * effect) < 10 * noise))
 
         hidden = jax.tree.leaves(jax.tree.map(is_hidden, numbers, effects, scales))
+        # The size of a zero is not known, so its effect may be any share of its scale.
+        scales = jax.tree.map(
+            lambda x, y: jnp.where(x == 0, 200 * eps**0.4 * y, y), numbers, scales
+        )
         return cls(is_constant, is_blurred, jnp.any(jnp.array(hidden, bool)), effects, scales)
 
     def lacks_gradient(self, trained: list[bool]) -> jax.Array:
