@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import casadi
@@ -14,7 +14,7 @@ import numpy as np
 
 from adjoint import solvers
 
-from .harness import Row, check_agreement, show_seconds, table, time_in_turn, time_once
+from .harness import Row, check_agreement, in_float64, show_seconds, table, time_in_turn, time_once
 from .modelling import sundials
 from .ode_race import ours, race
 from .ode_workloads import WORKLOADS, mlp, robertson_rates
@@ -160,9 +160,7 @@ def neural_sde(paths: int = 256, steps: int = 1000) -> list[Row]:
 BENCHMARKS: dict[str, Callable[[], list[Row]]] = {"rk4": rk4, "dae": dae, "neural-sde": neural_sde}
 
 
-def run(names: Iterable[str]) -> list[Row]:
-    with jax.enable_x64(True):
-        return [row for name in names for row in BENCHMARKS[name]()]
+run = functools.partial(in_float64, BENCHMARKS)
 
 
 if __name__ == "__main__":

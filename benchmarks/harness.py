@@ -30,6 +30,13 @@ class Row:
         return self.figure <= self.target if self.at_most else self.figure >= self.target
 
 
+def in_float64(
+    benchmarks: Mapping[str, Callable[[], list[Row]]], names: Iterable[str]
+) -> list[Row]:
+    with jax.enable_x64(True):
+        return [row for name in names for row in benchmarks[name]()]
+
+
 def time_once(fn: Callable[[], Any]) -> tuple[float, Any]:
     """Seconds until the result is ready, and the result."""
     start = time.perf_counter()

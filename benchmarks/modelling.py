@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import casadi
@@ -14,7 +14,7 @@ import scipy.sparse
 
 from adjoint import solvers
 
-from .harness import Row, show_seconds, table, time_once
+from .harness import Row, in_float64, show_seconds, table, time_once
 from .ode_race import Contender, jitted, ours, race, with_diffrax
 from .ode_workloads import mlp, robertson_rates
 
@@ -191,9 +191,7 @@ BENCHMARKS: dict[str, Callable[[], list[Row]]] = {
 }
 
 
-def run(names: Iterable[str]) -> list[Row]:
-    with jax.enable_x64(True):
-        return [row for name in names for row in BENCHMARKS[name]()]
+run = functools.partial(in_float64, BENCHMARKS)
 
 
 if __name__ == "__main__":

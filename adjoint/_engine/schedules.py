@@ -47,7 +47,7 @@ def schedule_for(length: int, slots: int) -> Schedule:
 
 
 def with_row(rows: PyTree, index: jax.Array, row: PyTree) -> PyTree:
-    """Replace one row of each array. Unlike `loops.write`, this can be batched after a `jvp`."""
+    """Replace one row of each array. Unlike `loops.write`, it has no batching rule of its own."""
     update = functools.partial(jax.lax.dynamic_update_index_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda x, new: update(x, new, index, 0), rows, row)
 

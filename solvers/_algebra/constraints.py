@@ -68,8 +68,7 @@ def _offsetting(field: PyTree, t: jax.Array, y: jax.Array, cells: PyTree, g: PyT
         change = jax.jvp(lambda y: field(t, y, cells), (y,), (constraints.of_algebraic(x),))[1]
         return jnp.where(constraints.algebraic, -change, x)
 
-    solvers = (lambda _, b, own=own: own(b) for own in factored)
-    found = jax.lax.custom_linear_solve(multiply, constraints.of_algebraic(g), *solvers)
+    found = factored.solve_implicitly(multiply, constraints.of_algebraic(g))
     return constraints.of_algebraic(found)
 
 

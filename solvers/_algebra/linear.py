@@ -22,6 +22,11 @@ class Factored(NamedTuple):
     solve: Callable[[jax.Array], jax.Array]
     solve_transposed: Callable[[jax.Array], jax.Array]
 
+    def solve_implicitly(self, multiply: Callable[..., jax.Array], b: jax.Array) -> jax.Array:
+        """`solve(b)`, with the derivatives that follow from `multiply`, the matrix's product."""
+        solvers = (lambda _, b, own=own: own(b) for own in self)
+        return jax.lax.custom_linear_solve(multiply, b, *solvers)
+
 
 def factor_by_library(matrix: jax.Array) -> Factored:
     """It compiles sooner than our own loops, but cannot be a part of a larger kernel."""

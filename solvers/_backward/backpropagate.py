@@ -17,7 +17,7 @@ from .._compiled import compiled
 from .._forward.breakpoints import Breakpoint
 from .._forward.integrate import Record, Values
 from .._forward.tape import Anchor, Tape, replay
-from .._lax.pullback import zeros_for
+from .._lax.pullback import leading, zeros_for
 from .._lax.reductions import all_finite, largest
 from .._problem.clock import Window, cells_of
 from .._problem.options import PerSample, is_per_sample, marked_leaves, unmarked
@@ -118,9 +118,7 @@ def _without_failed_data(problem: Problem, record: Record) -> Problem:
     def lent(node: PyTree) -> PyTree:
         if not is_per_sample(node) or not is_differentiable(x := node.tree):
             return node
-        return PerSample(
-            jnp.where(solved.reshape(-1, *[1] * (x.ndim - 1)), x, x[jnp.argmax(solved)][None])
-        )
+        return PerSample(jnp.where(leading(solved, x), x, x[jnp.argmax(solved)][None]))
 
     return dataclasses.replace(
         problem, system=jax.tree.map(lent, problem.system, is_leaf=is_per_sample)
@@ -128,7 +126,7 @@ def _without_failed_data(problem: Problem, record: Record) -> Problem:
 
 
 def _spoil(spoiled: jax.Array, x: jax.Array) -> jax.Array:
-    return select(spoiled.reshape(spoiled.shape + (1,) * (x.ndim - spoiled.ndim)), jnp.nan, x)
+    return select(leading(spoiled, x), jnp.nan, x)
 
 
 def _one_sample(

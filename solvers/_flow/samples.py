@@ -13,6 +13,7 @@ from adjoint._tracing.loops import select
 from adjoint._tracing.varying import varying_axes
 from adjoint._trees import PyTree, is_differentiable
 
+from .._lax.pullback import leading
 from .._problem.options import marked_leaves
 from .._problem.problem import Problem, Start
 from .._problem.status import Status, first_failure
@@ -39,7 +40,7 @@ def where(flags: jax.Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
     """`flags` has the leading axes of each array of `chosen`. `otherwise` may be one number."""
 
     def pick(x: jax.Array, other: PyTree) -> jax.Array:
-        return select(flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim)), x, other)
+        return select(leading(flags, x), x, other)
 
     return jax.tree.map(pick, chosen, jax.tree.broadcast(otherwise, chosen))
 

@@ -52,7 +52,7 @@ def pull_if(
 
         def lend(x: jax.Array) -> jax.Array:
             lent = jnp.sum(_zero_unless(donor, x), axis=0, keepdims=True, dtype=x.dtype)
-            return select(_lead(live, x), x, lent)
+            return select(leading(live, x), x, lent)
 
         inputs, constants = jax.tree.map(lend, (inputs, constants))
         axes = jax.tree.map(lambda own: 0 if own else None, batched[1])
@@ -71,12 +71,13 @@ def pull_if(
     return batchable(live, fn, *sample)
 
 
-def _lead(flags: jax.Array, x: jax.Array) -> jax.Array:
+def leading(flags: jax.Array, x: jax.Array) -> jax.Array:
+    """`flags`, shaped to broadcast from the leading axes of `x`."""
     return flags.reshape(flags.shape + (1,) * (x.ndim - flags.ndim))
 
 
 def _zero_unless(live: jax.Array, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: select(_lead(live, x), x, 0), tree)
+    return jax.tree.map(lambda x: select(leading(live, x), x, 0), tree)
 
 
 def zeros_for(fn: PyTree, mask: PyTree) -> PyTree:

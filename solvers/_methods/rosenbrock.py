@@ -8,6 +8,7 @@ The mass M is the identity, but for a zero in each algebraic row.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -131,10 +132,7 @@ class Rosenbrock(Polynomial):
                 change = jax.jvp(lambda y: rate(s0, y), (y,), (x,))[1]
             return self._times_mass(x) / (_GAMMA * h) - change
 
-        def solve(b: jax.Array) -> jax.Array:
-            solvers = (lambda _, b, own=own: own(b) for own in factored)
-            return jax.lax.custom_linear_solve(multiply, b, *solvers)
-
+        solve = functools.partial(factored.solve_implicitly, multiply)
         return y, _slopes(self._stages(rate, s0, s1, y, jacobian.in_time, solve), h)
 
     def _times_mass(self, x: jax.Array) -> jax.Array:

@@ -28,8 +28,7 @@ def _root(problem: Problem, y0: jax.Array, found: Found) -> jax.Array:
     _, factors = factored(residual, frozen(root))
 
     def solve(multiply: PyTree, b: jax.Array) -> jax.Array:
-        solvers = (lambda _, b, own=own: -own(b) for own in factors)
-        return jax.lax.custom_linear_solve(multiply, b, *solvers)
+        return factors.solve_implicitly(lambda x: -multiply(x), -b)
 
     return jax.lax.custom_root(residual, root, lambda _, y: y, solve)
 
